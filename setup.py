@@ -87,7 +87,7 @@ class Build(BuildExtension):
             raise CompileError("nvcc failed to build the CUDA library.")
 
 
-PRODUCT_OPS = ("torch/operand.cpp", "torch/products.cpp")
+PRODUCT_OPS = ("torch/operand.cpp", "torch/*_ops.cpp")
 
 cpu_library = CppExtension(
     "torch_gemm._cpu",
@@ -106,8 +106,10 @@ cuda_library = CppExtension(
     optional=CUDA_WANTED != "1",
 )
 
+builds_cuda = CUDA_WANTED == "1" or (CUDA_WANTED == "auto" and torch.version.cuda is not None)
+
 setup(
-    ext_modules=[cpu_library] if CUDA_WANTED == "0" else [cpu_library, cuda_library],
+    ext_modules=[cpu_library, cuda_library] if builds_cuda else [cpu_library],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -43,14 +43,13 @@ def accuracy(workload: Workload, converted: dict[str, nn.Module]) -> Record:
     """Errors against fp32 on the largest input, and the guard's verdicts on the way."""
     case = [case for case in workload.cases if case.comparable][-1]
     rivals = {**converted, "simulated TF32": simulated_tf32(workload.model)}
-    before = torch.ops.fastgemm._guard_counts()
+    torch.ops.fastgemm._take_guard_counts()
     with torch.inference_mode():
         want = case.run(workload.model)
         errors = {name: relative_error(case.run(model), want) for name, model in rivals.items()}
         with torch.autocast("cpu", torch.bfloat16):
             errors["bf16 autocast"] = relative_error(case.run(workload.model), want)
-    counts = torch.ops.fastgemm._guard_counts()
-    fast, exact = (now - then for now, then in zip(counts, before, strict=True))
+    fast, exact = torch.ops.fastgemm._take_guard_counts()
     return {"errors": errors, "exact_share": exact / max(fast + exact, 1)}
 
 

@@ -59,14 +59,35 @@ def layer(weight_dtype: torch.dtype | None, m: int, n: int, k: int, compiled: bo
     return partial(ours, x), partial(stock, x)
 
 
-def backward(m: int, n: int, k: int) -> Pair:
+def backward(weight_dtype: torch.dtype | None, m: int, n: int, k: int) -> Pair:
     stock, x, seed = nn.Linear(k, n), torch.randn(m, k, requires_grad=True), torch.randn(m, n)
+    stock.requires_grad_(weight_dtype is None)
+    ours = FastLinear.from_linear(stock, weight_dtype=weight_dtype)
 
-    def gradient(module: nn.Module) -> Tensor:
-        return torch.autograd.grad(module(x), [x, *module.parameters()], seed)[1]
+    def gradient(module: nn.Module) -> Callable[[], Tensor]:
+        leaves = [x, *(p for p in module.parameters() if p.requires_grad)]
+        return lambda: torch.autograd.grad(module(x), leaves, seed)[0]
 
-    ours = FastLinear.from_linear(stock, weight_dtype=None)
-    return partial(gradient, ours), partial(gradient, stock)
+    return gradient(ours), gradient(stock)
+
+
+def wrapped_linear(m: int, n: int, k: int) -> Pair:
+    operands = operand(m, k), operand(n, k), torch.randn(n)
+    return partial(torch_gemm.linear, *operands), partial(nn.functional.linear, *operands)
+
+
+def conversion(weight_dtype: torch.dtype, m: int, n: int, k: int) -> Pair:
+    """Beside quantize_dynamic to fp16, PyTorch's own conversion. Each ends with a product."""
+    weight, x = nn.Linear(k, n).weight, torch.randn(1, k)
+
+    def converted(convert: Callable[[nn.Module], nn.Module]) -> Tensor:
+        model = nn.Sequential(nn.Linear(k, n, bias=False, device="meta"))
+        model[0].weight = weight
+        return convert(model)(x)
+
+    ours = partial(torch_gemm.convert, weight_dtype=weight_dtype)
+    stock = partial(torch.ao.quantization.quantize_dynamic, dtype=torch.float16, inplace=True)
+    return partial(converted, ours), partial(converted, stock)
 
 
 INTERFACES: dict[str, Callable[[int, int, int], Pair]] = {
@@ -77,11 +98,17 @@ INTERFACES: dict[str, Callable[[int, int, int], Pair]] = {
     "raw mm, bf16": partial(mm, torch.ops.fastgemm.mm, torch.bfloat16),
     "raw bmm, fp32": bmm,
     "wrapper addmm, fp32": addmm,
+    "wrapper linear, fp32": wrapped_linear,
     "FastLinear, fp32 weights": partial(layer, None),
     "FastLinear, fp16 weights": partial(layer, torch.float16),
+    "FastLinear, bf16 weights": partial(layer, torch.bfloat16),
     "FastLinear, int16 weights, high": partial(layer, torch.int16),
     "FastLinear, compiled": partial(layer, torch.float16, compiled=True),
-    "FastLinear, forward and backward": backward,
+    "forward and backward, trainable": partial(backward, None),
+    "forward and backward, fp16 weights": partial(backward, torch.float16),
+    "forward and backward, int16 weights": partial(backward, torch.int16),
+    "convert to fp16": partial(conversion, torch.float16),
+    "convert to int16": partial(conversion, torch.int16),
 }
 
 
@@ -111,7 +138,8 @@ def main() -> None:
         rows.append([name, spread(large), losses, spread(small)])
         records += mine
     header = ["over stock PyTorch", "above 20 us", "of those, under 0.95x", "up to 20 us"]
-    write_report(options.output, f"sweep-{options.threads}", records, (header, rows))
+    path = torch.ops.fastgemm._current_isa()
+    write_report(options.output, f"sweep-{path}-{options.threads}", records, (header, rows))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ all_formats = pytest.mark.parametrize("weight_dtype", (*FROZEN, None), ids=str)
 ERROR = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.int16: 1.5e-3, None: 1e-5}
 
 
-def fast_layer(weight_dtype, in_features=96, out_features=48, **options):
+def fast_layer(weight_dtype, in_features=96, out_features=61, **options):
     layer = torch_gemm.convert(
         nn.Linear(in_features, out_features, **options), weight_dtype=weight_dtype
     )
@@ -43,9 +43,9 @@ def assert_near(got, want, weight_dtype):
 class TiedModel(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding = nn.Embedding(80, 64)
+        self.embedding = nn.Embedding(125, 64)
         self.hidden = nn.Linear(64, 64)
-        self.head = nn.Linear(64, 80, bias=False)
+        self.head = nn.Linear(64, 125, bias=False)
         self.head.weight = self.embedding.weight
 
     def forward(self, tokens):

@@ -34,6 +34,8 @@ def laid_out(values, layout):
 
 
 def unpacked(packed, out_features, in_features):
+    if packed.dim() == 3:
+        return packed.mT.flatten(0, 1)[:out_features].float()
     return ops._unpack_int16(packed, torch.arange(out_features), in_features)
 
 

@@ -15,9 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_gemm
-from torch_gemm import _ops
 from torch_gemm._aten import ACTIVATIONS
-from torch_gemm.functional import linear_int16
 
 ops = torch.ops.fastgemm
 FORMATS = (None, torch.float16, torch.bfloat16, torch.int16)
@@ -91,8 +89,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 @pytest.mark.parametrize("weight_dtype", FORMATS[1:])
-def test_backward_makes_no_wide_copy_of_a_frozen_weight(weight_dtype, monkeypatch):
-    monkeypatch.setattr(_ops, "UNPACKED_ELEMENTS", 1 << 14)
+def test_backward_makes_no_wide_copy_of_a_frozen_weight(weight_dtype):
     layer = torch_gemm.FastLinear.from_linear(nn.Linear(512, 500), weight_dtype=weight_dtype)
     x, grad = leaf(3, 512), torch.randn(3, 500)
     result = layer(x)
@@ -110,8 +107,9 @@ def test_a_frozen_layer_does_not_keep_its_input():
     assert [tensor.shape for tensor in saved] == [weight.shape]
 
 
-def test_int16_derivatives(isa):
-    packed = ops._pack_int16(torch.randn(40, 300))
+@pytest.mark.parametrize("pack", [ops._pack_int16, ops._pack_panels])
+def test_derivatives_through_a_packed_weight(isa, pack):
+    packed = pack(torch.randn(40, 300).half())
     weight = unpacked(packed, 40, 300).double()
     inputs = leaf(2, 3, 300), leaf(40), leaf(3, 40)
 
@@ -120,7 +118,7 @@ def test_int16_derivatives(isa):
         return *first, *torch.autograd.grad(first[0].square().sum(), inputs)
 
     x, bias, residual = inputs
-    ours = linear_int16(x, packed, 40, bias, activation="silu", residual=residual)
+    ours = ops.linear_packed(x, packed, 40, bias, activation="silu", residual=residual)
     exact = F.silu(x.double() @ weight.T + bias) + residual
     for got, want in zip(derivatives(ours), derivatives(exact), strict=True):
         assert (got - want).abs().max() < 2e-3 * want.abs().max()
@@ -167,13 +165,14 @@ def opcheck_cases():
         "addmm.out": ((plain(5), plain(3, 8), plain(8, 5)), {"out": plain(5, 3).T}),
         "_addmm_into": ((plain(3, 5), plain(5), plain(3, 8), plain(8, 5), 1.0, 2.0, "highest"), {}),
         "linear": ((leaf(2, 3, 8), leaf(6, 8), leaf(6)), epilogue),
-        "linear_int16": ((leaf(2, 3, 8), packed, 6, leaf(6)), epilogue),
-        "_linear_int16_backward": ((leaf(2, 3, 6), packed, 8), {}),
+        "linear_packed": ((leaf(2, 3, 8), packed, 6, leaf(6)), epilogue),
+        "_packed_backward": ((leaf(2, 3, 6), packed, 8, "high"), {}),
         "linear_shared": (
             (leaf(3, 8), [half, packed], [leaf(5), None], [5, 6], ["relu", ""], "high"),
             {},
         ),
         "_forward": ((plain(3, 8), packed, None, 6, True), {}),
+        "_unpack_panels": ((ops._pack_panels(half), torch.tensor([4, 1, 1]), 5), {}),
         "_unpack_int16": ((packed, torch.tensor([4, 1, 1]), 8), {}),
     }
 
@@ -199,7 +198,7 @@ BAD_CALLS = [
     lambda new: ops.linear(new(2, 3), new(5, 3), new(4)),
     lambda new: ops.linear(new(2, 3), new(5, 3), activation="tanh"),
     lambda new: ops.linear(new(2, 3), new(5, 3), residual=new(4, 2, 5)),
-    lambda new: ops.linear_int16(new(2, 3), new(5, 3), 5),
+    lambda new: ops.linear_packed(new(2, 3), new(5, 3), 5),
     lambda new: ops.linear_shared(new(2, 3), [new(5, 3)], [], [5], [""], "highest"),
 ]
 

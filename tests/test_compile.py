@@ -426,17 +426,17 @@ def test_hugging_face_models_are_fused():
         "\n".join(lines),
         """\
 bert stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xlinear+gelu 1xaddmm
-bert fp16: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xlinear+gelu 1xlinear
-bert int16: 1xshared(-,-,-) 1x_attention 2xint16+residual 1xint16+gelu 1xint16
+bert fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
+bert int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
 gpt2 stock: 1xaddmm 1x_attention 2xlinear+residual 1xlinear+gelu_tanh 1xmm
-gpt2 fp16: 2xlinear 1x_attention 2xlinear+residual 1xlinear+gelu_tanh
-gpt2 int16: 2xint16 1x_attention 2xint16+residual 1xint16+gelu_tanh
+gpt2 fp16: 1xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh 1xlinear
+gpt2 int16: 2xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh
 llama stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(silu,-) 1xmm
-llama fp16: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(silu,-) 1xlinear
-llama int16: 1xshared(-,-,-) 1x_attention 2xint16+residual 1xshared(silu,-) 1xint16
+llama fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xlinear
+llama int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xpacked
 t5 stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(gelu_tanh,-)
-t5 fp16: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(gelu_tanh,-)
-t5 int16: 1xshared(-,-,-) 1x_attention 2xint16+residual 1xshared(gelu_tanh,-)""",
+t5 fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(gelu_tanh,-)
+t5 int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(gelu_tanh,-)""",
     )
 
 

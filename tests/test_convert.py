@@ -143,7 +143,7 @@ def test_a_tied_head_is_stored_once(weight_dtype):
     assert summary.bytes_after < 0.56 * summary.bytes_before
     assert summary.served_share == 1
     with pytest.raises(IndexError):
-        model(torch.tensor([80]))
+        model(torch.tensor([125]))
 
 
 def test_an_embedding_that_renormalizes_keeps_its_weight():

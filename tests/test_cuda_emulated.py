@@ -62,7 +62,11 @@ def test_cuda_kernels_against_float64_under_sanitizers(checker, suite):
 
 @pytest.mark.skipif(HAS_CUDA_LIBRARY, reason="would define the ops of the real library again")
 def test_cuda_ops_through_the_real_binding(tmp_path):
-    binding = [HERE / "backend_on_cpu.cpp", CSRC / "torch/operand.cpp", CSRC / "torch/products.cpp"]
+    binding = [
+        HERE / "backend_on_cpu.cpp",
+        CSRC / "torch/operand.cpp",
+        *CSRC.glob("torch/*_ops.cpp"),
+    ]
     flags = ["-fPIC", "-fvisibility=hidden", "-DTORCH_TARGET_VERSION=0x020b000000000000"]
     library = build(
         tmp_path / "emulated.so",

@@ -84,8 +84,8 @@ def test_gradients(own_kernels):
 
 def test_a_packed_weight_is_refused():
     packed = torch.zeros(64, dtype=torch.int16, device=DEVICE)
-    with pytest.raises(RuntimeError, match="a packed int16 weight is a CPU format"):
-        ops.linear_int16(randn(2, 8), packed, 8)
+    with pytest.raises(RuntimeError, match="a packed weight is a CPU format"):
+        ops.linear_packed(randn(2, 8), packed, 8)
 
 
 @pytest.mark.parametrize(

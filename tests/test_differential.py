@@ -38,6 +38,9 @@ class Case:
             return values[..., :1].expand(shape)
         return laid_out(values, self.random.choice(LAYOUTS))
 
+    def weight(self):
+        return self.tensor(self.n, self.k)
+
     def addend(self):
         m, n = self.m, self.n
         return self.tensor(*self.random.choice([(), (n,), (1, n), (m, 1), (m, n)]))
@@ -76,18 +79,38 @@ class Case:
         assert_product(out, a, b, c=before, **options)
 
     def linear(self):
-        x, weight = self.tensor(self.m, self.k), self.tensor(self.n, self.k)
+        x, weight = self.tensor(self.m, self.k), self.weight()
         bias, epilogue = self.random.choice([None, self.tensor(self.n)]), self.epilogue()
         got = ops.linear(x, weight, bias, precision=self.precision, **epilogue)
         assert got.dtype == x.dtype
         assert_product(got, x, weight.T, c=bias, precision=self.precision, **epilogue)
 
-    def linear_int16(self):
-        x, packed = self.tensor(self.m, self.k), ops._pack_int16(self.tensor(self.n, self.k))
+    def pack(self, weights):
+        """The weights in one of the packed formats, and the precision that it is multiplied at."""
+        if self.random.random() < 0.5:
+            return [ops._pack_int16(weight) for weight in weights], "high"
+        return [ops._pack_panels(w.half().contiguous()) for w in weights], self.precision
+
+    def linear_packed(self):
+        x, ((packed,), precision) = self.tensor(self.m, self.k), self.pack([self.weight()])
         bias, epilogue = self.random.choice([None, self.tensor(self.n)]), self.epilogue()
-        got = ops.linear_int16(x, packed, self.n, bias, **epilogue)
+        got = ops.linear_packed(x, packed, self.n, bias, precision=self.precision, **epilogue)
         weight = unpacked(packed, self.n, self.k)
-        assert_product(got, x, weight.T, c=bias, precision="high", **epilogue)
+        assert_product(got, x, weight.T, c=bias, precision=precision, **epilogue)
+
+    def backward(self):
+        grad, x = self.tensor(self.m, self.n), self.tensor(self.m, self.k)
+        stored = weight = self.weight()
+        precision = self.precision
+        if self.random.random() < 0.6:
+            (stored,), precision = self.pack([weight])
+            weight = unpacked(stored, self.n, self.k)
+        high, trained = self.precision == "high", x if stored is weight else None
+        of_x, of_weight, of_bias = ops._backward(grad, trained, stored, self.k, True, high)
+        assert_product(of_x, grad, weight, precision=precision)
+        if trained is not None:
+            assert_product(of_weight, grad.T, x, precision=precision)
+        assert_product(of_bias[None], torch.ones(1, self.m), grad)
 
     def linear_shared(self):
         x = self.tensor(self.m, self.k)
@@ -95,7 +118,7 @@ class Case:
         stored = weights = [self.tensor(n, self.k).float().contiguous() for n in features]
         precision = self.precision
         if self.device == "cpu" and self.random.random() < 0.5:
-            stored, precision = [ops._pack_int16(weight) for weight in weights], "high"
+            stored, precision = self.pack(weights)
             weights = [unpacked(p, n, self.k) for p, n in zip(stored, features, strict=True)]
         biases, names = [self.tensor(self.n), None, self.tensor(features[2])], ["", "silu", ""]
         results = ops.linear_shared(x, stored, biases, features, names, precision)
@@ -105,7 +128,7 @@ class Case:
 
 def test_random_products_keep_their_contracts(device):
     checks = [Case.mm, Case.bmm, Case.addmm, Case.linear, Case.linear, Case.linear_shared]
-    checks += [Case.linear_int16] * (device == "cpu")
+    checks += [Case.linear_packed, Case.linear_packed, Case.backward] * (device == "cpu")
     for seed in range(CASES):
         case = Case(seed, device)
         check = case.random.choice(checks)

@@ -119,23 +119,27 @@ def test_bad_packed_weights():
     newer = packed.clone()
     newer[2] = 2
     text = messages(
-        lambda: ops.linear_int16(x, packed, 5),
-        lambda: ops.linear_int16(x[:, :7], packed, 4),
-        lambda: ops.linear_int16(x, packed[:-2], 4),
-        lambda: ops.linear_int16(x, torch.zeros_like(packed), 4),
-        lambda: ops.linear_int16(x, newer, 4),
-        lambda: ops.linear_int16(x, x, 4),
+        lambda: ops.linear_packed(x, packed, 5),
+        lambda: ops.linear_packed(x[:, :7], packed, 4),
+        lambda: ops.linear_packed(x, packed[:-2], 4),
+        lambda: ops.linear_packed(x, torch.zeros_like(packed), 4),
+        lambda: ops.linear_packed(x, newer, 4),
+        lambda: ops.linear_packed(x, x, 4),
+        lambda: ops.linear_packed(x, torch.zeros(1, 8, 64).half(), 65),
+        lambda: ops.linear_packed(x, torch.zeros(1, 9, 64).half(), 64),
         lambda: ops._unpack_int16(packed, torch.tensor([4]), 8),
     )
     assert_expected_inline(
         text,
         """\
-fastgemm.linear: the packed weight has shape [4, 8], but the call needs [5, 8]
-fastgemm.linear: the packed weight has shape [4, 8], but the call needs [4, 7]
+fastgemm.linear: the packed weight does not have 5 output features
+fastgemm.linear: x of shape [2, 7] does not fit a weight of shape [4, 8]
 the packed weight is damaged: its size does not match its header
 the int16 tensor is not a packed weight; make one with weight_dtype=torch.int16
 the packed weight has format version 2, which needs a newer torch_gemm
-fastgemm.linear: a packed weight must be a contiguous 1-D int16 tensor
+fastgemm.linear: a packed weight must be a contiguous 1-D int16 or 3-D float16 tensor
+fastgemm.linear: the packed weight does not have 65 output features
+fastgemm.linear: x of shape [2, 8] does not fit a weight of shape [64, 9]
 index 4 is out of range for a weight of 4 rows
 """,
     )

@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vmap
 
 import torch_gemm
-from torch_gemm.functional import linear_int16
 
 # PyTorch warns when it has to loop over the batch for want of a rule.
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
@@ -47,8 +46,8 @@ CASES = {
         [(2, 2, 3), (4, 3), (4,), (2, 4)],
     ),
     "raw linear of a vector": (ops.linear, F.linear, [(3,), (4, 3), (4,)]),
-    "linear_int16": (
-        lambda x, b, r: linear_int16(x, PACKED, 4, b, activation="silu", residual=r),
+    "linear_packed": (
+        lambda x, b, r: ops.linear_packed(x, PACKED, 4, b, activation="silu", residual=r),
         lambda x, b, r: exact_layer(x, UNPACKED, b, r),
         [(2, 3), (4,), (2, 4)],
     ),
@@ -166,5 +165,5 @@ def test_per_sample_gradients_of_an_ensemble():
 
 
 def test_vmap_refuses_a_batch_of_packed_weights():
-    with pytest.raises(RuntimeError, match="cannot map over a packed int16 weight"):
-        vmap(lambda packed: linear_int16(torch.ones(3), packed, 4))(PACKED.expand(2, -1))
+    with pytest.raises(RuntimeError, match="cannot map over a packed weight"):
+        vmap(lambda packed: ops.linear_packed(torch.ones(3), packed, 4))(PACKED.expand(2, -1))

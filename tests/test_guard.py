@@ -62,9 +62,9 @@ KINDS = {
 
 def int16_share(call):
     """Runs it, and gives the share of the guarded work that took the int16 kernel."""
-    before = ops._guard_counts()
+    ops._take_guard_counts()
     result = call()
-    fast, exact = (now - then for now, then in zip(ops._guard_counts(), before, strict=True))
+    fast, exact = ops._take_guard_counts()
     return result, fast / (fast + exact) if fast + exact else None
 
 
@@ -73,7 +73,7 @@ def check_both_routes(x, weight):
     got = ops.linear(x, laid_out(weight, random.choice(["rows", "cols"])), precision="high")
     assert_product(got, x, weight.T, precision="high")
     packed = ops._pack_int16(weight.nan_to_num(0, 0, 0))
-    assert_product(ops.linear_int16(x, packed, n), x, unpacked(packed, n, k).T, precision="high")
+    assert_product(ops.linear_packed(x, packed, n), x, unpacked(packed, n, k).T, precision="high")
 
 
 @pytest.mark.parametrize("x_kind", KINDS)
@@ -111,15 +111,15 @@ def test_the_bound_holds_at_the_ends_of_the_range(isa, x_scale):
 
 def test_the_guard_lets_go_just_where_the_bound_would_break():
     """Every value loses 0.499 of a step, which is 2^-9 of a value of 255.5 steps."""
-    weight = torch.ones(16, 256)
+    weight = torch.ones(512, 256)
     weight[:, :11] = 0
     packed = ops._pack_int16(weight)
     for steps, wanted_share in [(250, 0), (350, 1)]:
-        x = torch.full((4, 256), steps + 0.499)
+        x = torch.full((2, 256), steps + 0.499)
         x[:, 0], x[:, 1:11] = 32760, 6000  # a step of 1, and too many outliers to split off
-        got, share = int16_share(lambda x=x: ops.linear_int16(x, packed, 16))
+        got, share = int16_share(lambda x=x: ops.linear_packed(x, packed, 512))
         assert share == wanted_share
-        assert_product(got, x, unpacked(packed, 16, 256).T, precision="high")
+        assert_product(got, x, unpacked(packed, 512, 256).T, precision="high")
 
 
 FRIENDLY = {
@@ -133,9 +133,12 @@ FRIENDLY = {
 
 @pytest.mark.parametrize("shape", FRIENDLY.values(), ids=FRIENDLY)
 def test_typical_activations_keep_the_int16_kernel(isa, shape):
-    x, weight = shape(torch.randn(50, 1200)), torch.randn(100, 1200)
+    x, weight = shape(torch.randn(48, 1200)), torch.randn(512, 1200)
     packed = ops._pack_int16(weight)
-    got, share = int16_share(lambda: ops.linear_int16(x, packed, 100))
+    # With few rows, every path reads the int16 words as they are stored.
+    got, share = int16_share(
+        lambda: torch.cat([ops.linear_packed(rows, packed, 512) for rows in x.split(2)])
+    )
     assert share > 0.95
     want = x.double() @ weight.double().T
     assert torch.dist(got.double(), want) < 4e-4 * want.norm()

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 import torch
-from reference import DTYPES, LAYOUTS, laid_out, ops, unpacked
+from reference import DTYPES, LAYOUTS, assert_product, laid_out, ops, unpacked
 
 
 def uneven_weight(n=37, k=2301):
@@ -56,3 +56,10 @@ def test_packing_depends_on_the_values_alone(isa, dtype):
 
 def test_it_takes_about_two_bytes_an_element():
     assert ops._pack_int16(torch.randn(768, 768)).nbytes < 2.03 * 768 * 768
+
+
+def test_the_op_that_saved_programs_call_stays():
+    x, bias, packed = torch.randn(3, 300), torch.randn(20), ops._pack_int16(torch.randn(20, 300))
+    got = ops.linear_int16.default(x, packed, 20, bias, activation="relu", residual=bias)
+    epilogue = {"c": bias, "activation": "relu", "residual": bias}
+    assert_product(got, x, unpacked(packed, 20, 300).T, precision="high", **epilogue)

@@ -98,21 +98,21 @@ def test_a_new_layer_trains_like_linear():
 
 @all_formats
 def test_from_linear_leaves_the_original(weight_dtype):
-    stock = nn.Linear(96, 48).eval()
+    stock = nn.Linear(96, 61).eval()
     stock.register_forward_hook(lambda module, args, result: -result)
     layer = FastLinear.from_linear(stock, weight_dtype=weight_dtype)
     assert type(stock) is nn.Linear
     assert type(stock.weight) is nn.Parameter
     assert (layer.weight is stock.weight) == (weight_dtype is None)
     assert not layer.training
-    assert (layer.weight.shape, layer.weight.dtype) == ((48, 96), torch.float32)
+    assert (layer.weight.shape, layer.weight.dtype) == ((61, 96), torch.float32)
     x = torch.randn(5, 96)
     assert_near(layer(x), stock(x), weight_dtype)
 
 
 @frozen_formats
 def test_gradients_pass_through_a_frozen_layer(weight_dtype):
-    layer, x, grad = fast_layer(weight_dtype), torch.randn(9, 96), torch.randn(9, 48)
+    layer, x, grad = fast_layer(weight_dtype), torch.randn(9, 96), torch.randn(9, 61)
     layer(x.requires_grad_()).backward(grad)
     assert_product(x.grad, grad, layer.weight.clone(), precision="high")
     torch.testing.assert_close(layer.bias.grad, grad.sum(0))
@@ -134,13 +134,13 @@ def test_an_alias_or_a_new_parameter_gets_a_gradient(weight_dtype):
     assert type(trainable) is nn.Parameter
     for weight in (trainable, layer.weight.detach().requires_grad_()):
         torch.func.functional_call(layer, {"weight": weight}, x).sum().backward()
-        torch.testing.assert_close(weight.grad, x.sum(0).expand(48, 96))
+        torch.testing.assert_close(weight.grad, x.sum(0).expand(61, 96))
 
 
 @all_formats
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_gives_the_dtypes_of_linear(weight_dtype, dtype):
-    stock = nn.Linear(96, 48)
+    stock = nn.Linear(96, 61)
     results = []
     for layer in (converted_copy(stock, weight_dtype), stock):
         x = torch.linspace(-1, 1, 192).view(2, 96).requires_grad_()
@@ -167,7 +167,9 @@ def test_inference_mode(weight_dtype, made_inside, converted_inside):
         with mode():
             assert_near(model(tokens), want, weight_dtype)
             weight = model.head.weight
-            assert torch.equal(weight.t().reshape(-1)[:80], model.state_dict()["head.weight"][:, 0])
+            assert torch.equal(
+                weight.t().reshape(-1)[:125], model.state_dict()["head.weight"][:, 0]
+            )
     if not made_inside:
         model(tokens).sum().backward()
         assert model.hidden.bias.grad is not None
@@ -198,28 +200,15 @@ def test_moves_and_casts_after_compiling(weight_dtype):
 
 @all_formats
 def test_the_meta_device(weight_dtype):
-    stock, x = nn.Linear(96, 48), torch.randn(3, 96)
+    stock, x = nn.Linear(96, 61), torch.randn(3, 96)
     moved = fast_layer(weight_dtype).to("meta")
-    built = torch_gemm.convert(nn.Linear(96, 48, device="meta"), weight_dtype=weight_dtype)
+    built = torch_gemm.convert(nn.Linear(96, 61, device="meta"), weight_dtype=weight_dtype)
     for layer in (moved, built):
-        assert layer(x.to("meta")).shape == (3, 48)
+        assert layer(x.to("meta")).shape == (3, 61)
     moved.to_empty(device="cpu").load_state_dict(stock.state_dict())
     built.load_state_dict(stock.state_dict(), assign=True)
     for layer in (moved, built):
         assert_near(layer(x), stock(x), None)
-
-
-@all_formats
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_to_the_gpu_and_back(weight_dtype):
-    model, tokens = converted_copy(TiedModel(), weight_dtype), torch.arange(6)
-    want, before = model(tokens), torch_gemm.summary(model)
-    model.cuda()
-    assert model.head.weight is model.embedding.weight
-    assert all(row.format != "int16" for row in torch_gemm.summary(model).rows)
-    assert_near(model(tokens.cuda()).cpu(), want, weight_dtype)
-    assert torch_gemm.summary(model.cpu()) == before
-    assert_near(model(tokens), want, weight_dtype)
 
 
 @all_formats
@@ -311,7 +300,7 @@ def test_repr():
     assert_expected_inline(
         f"{fast_layer(torch.int16)}\n{FastLinear(3, 4, False, precision='high')}",
         """\
-FastLinear(in_features=96, out_features=48, bias=True, format=int16, precision=high)
+FastLinear(in_features=96, out_features=61, bias=True, format=int16, precision=high)
 FastLinear(in_features=3, out_features=4, bias=False, format=float32, precision=high)""",
     )
 
@@ -342,5 +331,5 @@ from_linear needs an nn.Linear, not Conv1d
 This layer cannot become a FastLinear: has its own forward.
 weight_dtype must be torch.float16, torch.bfloat16, torch.int16 or None, not torch.int8
 convert needs a torch.nn.Module, not dict
-fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [48, 96]""",
+fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",
     )

@@ -63,7 +63,7 @@ def test_memory_does_not_grow_over_100_000_calls_of_changing_shapes():
             a, weight, bias = data[:m, :k], data[:n, :k], data[0, :n]
             ops.linear(a, weight, bias, activation="relu", precision="high")
             ops.addmm(bias, a, weight.T, out_dtype=torch.float16)
-            ops.linear_int16(data[:m], packed, 64)
+            ops.linear_packed(data[:m], packed, 64)
             ops.linear_shared(a, [weight, weight], [bias, None], [n, n], ["", "gelu"], "highest")
 
     run(10_000)

@@ -83,7 +83,7 @@ def test_typical_plans(isa):
     assert_expected_inline(
         "\n".join(plans),
         """\
-dot mc=1 nc=512 kc=1024 grid=1x8x1 unit=4 threads=8
+dot mc=1 nc=512 kc=4096 grid=1x8x1 unit=4 threads=8
 outer lane-order mc=512 nc=400 kc=768 grid=1x8x1 unit=4 threads=8
 sweep mc=2 nc=1024 kc=64 grid=1x4x2 unit=4 threads=8
 dot transposed mc=1 nc=1024 kc=2048 grid=1x8x1 unit=4 threads=8

@@ -8,6 +8,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from model_helpers import FROZEN, all_formats, assert_near, fast_layer, frozen_formats
+from reference import ops, unpacked
 from torch import nn
 
 import torch_gemm
@@ -106,7 +107,7 @@ def test_whatever_is_compressed_meets_the_rule(weight_dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision_weights(dtype):
-    layer, x = nn.Linear(96, 48, dtype=dtype), torch.randn(5, 96, dtype=dtype)
+    layer, x = nn.Linear(96, 61, dtype=dtype), torch.randn(5, 96, dtype=dtype)
     weight, want = layer.weight, layer(x)
     for weight_dtype in (torch.float16, torch.bfloat16, None):
         assert torch_gemm.convert(layer, weight_dtype=weight_dtype).weight is weight
@@ -119,13 +120,13 @@ READS = [
     lambda w: w[3],
     lambda w: w.t()[2:9:3, 1:],
     lambda w: w.flatten()[100:200],
-    lambda w: w.view(4, 12, 96).permute(2, 0, 1).reshape(-1),
+    lambda w: w.view(61, 8, 12).permute(2, 0, 1).reshape(-1),
     lambda w: torch.cat(w.chunk(3)[::-1]),
     lambda w: w[torch.tensor([5, 1])],
     lambda w: w.unbind(1)[7].sum(),
     lambda w: w.double().norm(dim=1),
     lambda w: w @ w.t(),
-    lambda w: torch.addmm(w[0, :48], w, w.t(), beta=2),
+    lambda w: torch.addmm(w[0, :61], w, w.t(), beta=2),
     lambda w: nn.functional.embedding(torch.tensor([[4, 0]], dtype=torch.int32), w),
     lambda w: nn.functional.embedding(torch.tensor([4, 90]), w.t()),
     lambda w: torch.tensor(w[:2].tolist()),
@@ -147,7 +148,7 @@ def test_reads_match_an_ordinary_tensor(weight_dtype, mode):
 
 
 def ramp():
-    return torch.linspace(-1, 1, 48 * 96).view(48, 96)
+    return torch.linspace(-1, 1, 61 * 96).view(61, 96)
 
 
 def add_through_data(layer):
@@ -182,7 +183,7 @@ WRITES = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_seen(weight_dtype, mode, write):
-    stock, x = nn.Linear(96, 48, bias=False), torch.randn(5, 96)
+    stock, x = nn.Linear(96, 61, bias=False), torch.randn(5, 96)
     layer = fast_layer(weight_dtype, bias=False)
     layer.load_state_dict(stock.state_dict())
     alias = layer.weight.detach()
@@ -235,7 +236,7 @@ def test_a_write_that_does_not_fit_raises_and_changes_nothing(weight_dtype, valu
     for write in (
         lambda: layer.weight[3].fill_(value),
         lambda: layer.state_dict()["weight"].fill_(value),
-        lambda: layer.load_state_dict({"weight": torch.full((48, 96), value)}),
+        lambda: layer.load_state_dict({"weight": torch.full((61, 96), value)}),
     ):
         with pytest.raises(RuntimeError, match="cannot hold the values"):
             write()
@@ -254,7 +255,7 @@ def test_what_cannot_be_applied_raises(weight_dtype):
         torch.from_dlpack(weight)
     row = weight[0]
     with pytest.raises(RuntimeError, match="while a view of it"):
-        weight.data = torch.ones(48, 96)
+        weight.data = torch.ones(61, 96)
     assert torch.equal(row, weight[0])
 
 
@@ -280,3 +281,14 @@ def receive_from_rank_zero(rank, store):
 
 def test_a_broadcast_is_seen(tmp_path):
     torch.multiprocessing.spawn(receive_from_rank_zero, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16, torch.int16])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 37), (300, 129), (33, 2500)])
+def test_the_measured_rounding_error_is_that_of_the_worst_row_or_column(isa, storage, shape):
+    given = torch.randn(shape) * 10 ** torch.randn(shape[0], 1) * 10 ** torch.randn(shape[1]) / 1e5
+    stored = ops._pack_int16(given) if storage == torch.int16 else given.to(storage)
+    kept = unpacked(stored, *shape) if storage == torch.int16 else stored
+    errors = kept.double() - given.double()
+    want = max((errors.norm(dim=dim) / given.double().norm(dim=dim)).max() for dim in (0, 1))
+    assert ops._rounding_error(given, stored) == pytest.approx(want.item(), rel=1e-6)

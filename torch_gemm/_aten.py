@@ -38,8 +38,8 @@ def _cublas_can_add(addend: Tensor, a: Tensor) -> bool:
     return addend.dtype == a.dtype and (a.dim() == 2 or addend.dim() <= 1)
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    """Only `linear` has other than two dimensions here, and its output is contiguous."""
+def as_rows(tensor: Tensor) -> Tensor:
+    """All dimensions but the last as one. A view, if the tensor is contiguous."""
     if tensor.dim() == 2:
         return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
@@ -51,7 +51,7 @@ def _multiply(a: Tensor, b: Tensor, alpha: float, out: Tensor) -> Tensor:
     if b.dim() == 3:
         torch.bmm(a, b, out=out, **widen)
     else:
-        torch.mm(_as_rows(a), b, out=_as_rows(out), **widen)
+        torch.mm(as_rows(a), b, out=as_rows(out), **widen)
     return out if alpha == 1 else out.mul_(alpha)
 
 
@@ -79,7 +79,7 @@ def _aten_product(
             or (activation is None and residual is None and not _rounds_partial_sums(a.dtype))
         )
         if direct and addend is not None and _cublas_can_add(addend, a):
-            torch.addmm(addend, _as_rows(a), b, beta=beta, alpha=alpha, out=_as_rows(out))
+            torch.addmm(addend, as_rows(a), b, beta=beta, alpha=alpha, out=as_rows(out))
             result = out
         elif direct and addend is None and (alpha == 1 or a.dtype == wide):
             result = _multiply(a, b, alpha, out)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ._aten import ACTIVATIONS
+from ._aten import ACTIVATIONS, as_rows
 from ._fake import Checks, promoted, shared_layers
+from ._formats import is_packed
 from ._internals import KernelFunction, forward_grad
 from ._native import ops
 
@@ -37,12 +38,6 @@ def _product_for(operand: Operand, left: Tensor, right: Tensor, precision: str) 
     if operand.column_major:
         return op(right.mT, left.mT, out_dtype=operand.dtype, precision=precision).mT
     return op(left, right, out_dtype=operand.dtype, precision=precision)
-
-
-def as_rows(tensor: Tensor) -> Tensor:
-    if (dims := tensor.dim()) == 2:
-        return tensor
-    return tensor.flatten(0, -2) if dims > 1 else tensor.unsqueeze(0)
 
 
 @dataclass
@@ -87,26 +82,29 @@ class Layer:
 
 
 @dataclass
-class Int16Layer:
+class PackedLayer:
     out_features: int
+    precision: str
     beta = 1
 
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        return ops.linear_int16.default(x, packed, self.out_features, bias)
+        op = ops.linear_packed.default
+        return op(x, packed, self.out_features, bias, precision=self.precision)
 
     def grad_a(self, grad: Tensor, x: Operand, packed: Tensor) -> Tensor:
-        return ops._linear_int16_backward.default(grad, packed, x.shape[-1])
+        return PackedLayerBackward(x.shape[-1], self.precision)(grad, packed, None)
 
 
 @dataclass
-class Int16LayerBackward:
+class PackedLayerBackward:
     in_features: int
+    precision: str
 
     def __call__(self, grad: Tensor, packed: Tensor, _: None) -> Tensor:
-        return ops._linear_int16_backward.default(grad, packed, self.in_features)
+        return ops._packed_backward.default(grad, packed, self.in_features, self.precision)
 
     def grad_a(self, grad: Tensor, first_grad: Operand, packed: Tensor) -> Tensor:
-        return ops.linear_int16.default(grad, packed, first_grad.shape[-1])
+        return PackedLayer(first_grad.shape[-1], self.precision)(grad, packed, None)
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -207,7 +205,7 @@ def linear(
     return finish(Product.record(Layer(precision), x, weight, bias), activation, residual)
 
 
-def linear_int16(
+def linear_packed(
     x: Tensor,
     packed: Tensor,
     out_features: int,
@@ -215,12 +213,14 @@ def linear_int16(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    precision: str = "highest",
 ) -> Tensor:
-    return finish(Product.record(Int16Layer(out_features), x, packed, bias), activation, residual)
+    product = Product.record(PackedLayer(out_features, precision), x, packed, bias)
+    return finish(product, activation, residual)
 
 
-def linear_int16_backward(grad: Tensor, packed: Tensor, in_features: int) -> Tensor:
-    return Product.record(Int16LayerBackward(in_features), grad, packed, None)
+def packed_backward(grad: Tensor, packed: Tensor, in_features: int, precision: str) -> Tensor:
+    return Product.record(PackedLayerBackward(in_features, precision), grad, packed, None)
 
 
 def linear_shared(
@@ -233,8 +233,8 @@ def linear_shared(
 ) -> list[Tensor]:
     layers = shared_layers(x, precision, weights, biases, out_features, activations)
     return [
-        ops.linear_int16(x, weight, features, bias, activation=activation or None)
-        if weight.dtype == torch.int16
-        else ops.linear(x, weight, bias, activation=activation or None, precision=precision)
-        for weight, bias, features, activation in layers
+        ops.linear_packed(x, weight, features, bias, activation=name or None, precision=precision)
+        if is_packed(weight)
+        else ops.linear(x, weight, bias, activation=name or None, precision=precision)
+        for weight, bias, features, name in layers
     ]

@@ -1,4 +1,4 @@
-"""Fake kernels: the checks and the result's metadata, as csrc/torch/products.cpp gives them."""
+"""Fake kernels: the checks and the result's metadata, as the native ops give them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.library import register_fake
 
 from ._aten import ACTIVATIONS
+from ._formats import is_packed
 from ._internals import check
 
 FLOATING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+PACKED = ((torch.int16, 1), (torch.float16, 3))
 
 
 class Checks:
@@ -113,23 +115,25 @@ def _layer(
     if packed_features is None:
         checks.operand("weight", weight)
         checks.dim("weight", weight, 2)
-        checks.require(
-            weight.shape[1] == x.shape[-1],
-            lambda: (
-                f"x of shape {list(x.shape)} does not fit a weight of shape {list(weight.shape)}"
-            ),
-        )
     else:
         checks.same_device("weight", weight)
         checks.require(
-            weight.dtype == torch.int16 and weight.dim() == 1 and weight.is_contiguous(),
-            lambda: "a packed weight must be a contiguous 1-D int16 tensor",
+            (weight.dtype, weight.dim()) in PACKED and weight.is_contiguous(),
+            lambda: "a packed weight must be a contiguous 1-D int16 or 3-D float16 tensor",
         )
         checks.require(
             promoted(x, bias, residual) != torch.float64,
-            lambda: "an int16 weight cannot be used with float64 operands",
+            lambda: "a packed weight cannot be used with float64 operands",
         )
-    shape = [*x.shape[:-1], weight.shape[0] if packed_features is None else packed_features]
+    features = weight.shape[0] if packed_features is None else packed_features
+    checks.require(  # an int16 weight has its shape in its data, which is not there to be read
+        weight.dim() == 1 or weight.shape[1] == x.shape[-1],
+        lambda: (
+            f"x of shape {list(x.shape)} does not fit a weight of shape "
+            f"{[features, weight.shape[1]]}"
+        ),
+    )
+    shape = [*x.shape[:-1], features]
     for name, term in (("bias", bias), ("residual", residual)):
         if term is not None:
             checks.term(name, term, shape)
@@ -146,7 +150,7 @@ def shared_layers(x: Tensor, precision: str, *lists: Sequence[Any]) -> Iterator[
 
 
 def _if_packed(weight: Tensor, out_features: int) -> int | None:
-    return out_features if weight.dtype == torch.int16 else None
+    return out_features if is_packed(weight) else None
 
 
 @register_fake("fastgemm::mm")
@@ -203,8 +207,8 @@ def _linear(
     return _layer(x, weight, None, bias, activation, residual, precision)
 
 
-@register_fake("fastgemm::linear_int16")
-def _linear_int16(
+@register_fake("fastgemm::linear_packed")
+def _linear_packed(
     x: Tensor,
     packed: Tensor,
     out_features: int,
@@ -212,8 +216,14 @@ def _linear_int16(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    precision: str = "highest",
 ) -> Tensor:
-    return _layer(x, packed, out_features, bias, activation, residual, "high")
+    return _layer(x, packed, out_features, bias, activation, residual, precision)
+
+
+@register_fake("fastgemm::_packed_backward")
+def _packed_backward(grad: Tensor, packed: Tensor, in_features: int, precision: str) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], in_features))
 
 
 @register_fake("fastgemm::_forward")
@@ -250,3 +260,8 @@ def _attention(
 @register_fake("fastgemm::_unpack_int16")
 def _unpack_int16(packed: Tensor, rows: Tensor, in_features: int) -> Tensor:
     return packed.new_empty((rows.shape[0], in_features), dtype=torch.float32)
+
+
+@register_fake("fastgemm::_unpack_panels")
+def _unpack_panels(packed: Tensor, rows: Tensor, out_features: int) -> Tensor:
+    return packed.new_empty((rows.shape[0], packed.shape[1]))

@@ -1,10 +1,11 @@
 """The 16-bit formats of a weight, and the rule that decides whether one may be used.
 
 A matrix here is [out_features, in_features]. Its stored form is a row-major float16 or bfloat16
-tensor of that shape, or the 1-D int16 buffer that docs/formats.md describes.
+tensor of that shape, or one of the packed forms for the CPU that docs/formats.md describes: 3-D
+float16 panels, or a 1-D int16 buffer.
 """
 
-from collections.abc import Iterator
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from ._native import ops
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3, torch.int16: 1e-3}
 # Scales and padding may add this much to the two bytes an element of an int16 weight.
 _INT16_OVERHEAD = 1.25
-_CHUNK_ELEMENTS = 2**17
+PANEL = 64  # output features; kStoredPanel in csrc/core/problem.h
+_PANEL_OVERHEAD = 1.0625  # the most that padding may add
 
 
 class Layout(NamedTuple):
@@ -52,10 +54,33 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_packed(stored: Tensor) -> bool:
+    return stored.dim() == 3 or stored.dtype == torch.int16
+
+
+def arranged(matrix: Tensor) -> Tensor:
+    """A row-major 16-bit matrix in the form that its device multiplies fastest."""
+    padding = -len(matrix) % PANEL
+    suits = matrix.is_cpu and matrix.dtype == torch.float16
+    if not suits or len(matrix) + padding > _PANEL_OVERHEAD * len(matrix):
+        return matrix
+    return ops._pack_panels(matrix)
+
+
+def slice_rows(stored: Tensor, rows: slice) -> Tensor | None:
+    """The stored form of those rows as a view, if there is one."""
+    if not is_packed(stored):
+        return stored[rows]
+    if stored.dtype == torch.int16 or rows.start % PANEL:
+        return None
+    return stored[rows.start // PANEL : -(-rows.stop // PANEL)]
+
+
 def encode(matrix: Tensor, storage: torch.dtype) -> Tensor:
-    """Returns the stored form of `matrix`, or raises DoesNotFit."""
+    """Returns `matrix` row-major or as packed int16, or raises DoesNotFit."""
+    matrix = matrix.contiguous()
     if storage != torch.int16:
-        stored = matrix.to(storage, memory_format=torch.contiguous_format, copy=True)
+        stored = matrix.to(storage, copy=True)
     elif matrix.device.type != "cpu":
         raise DoesNotFit("int16 is for the CPU only")
     else:
@@ -74,49 +99,33 @@ def encode_first(matrix: Tensor, weight_dtype: torch.dtype) -> tuple[Tensor | No
     refusals: list[str] = []
     for storage in storages:
         try:
-            return encode(matrix, storage), "; ".join(refusals)
+            return arranged(encode(matrix, storage)), "; ".join(refusals)
         except DoesNotFit as refusal:
             refusals.append(str(refusal))
     return None, "; ".join(refusals)
 
 
-def decode_rows(stored: Tensor, rows: Tensor, in_features: int) -> Tensor:
-    """The float32 values of the rows with these int64 indices."""
+def decode_rows(stored: Tensor, rows: Tensor, out_features: int, in_features: int) -> Tensor:
+    """The rows with these int64 indices, in a type that holds them exactly."""
     if stored.dtype == torch.int16:
         return ops._unpack_int16(stored, rows, in_features)
-    return stored.index_select(0, rows).float()
+    if is_packed(stored):
+        return ops._unpack_panels(stored, rows, out_features)
+    return stored.index_select(0, rows)
 
 
 def decode(stored: Tensor, out_features: int, in_features: int) -> Tensor:
-    """The float32 values of the whole matrix."""
-    if stored.dtype == torch.int16:
-        return decode_rows(stored, torch.arange(out_features, device="cpu"), in_features)
-    return stored.float()
-
-
-def _chunks(matrix: Tensor, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few rows at a time, as given and as stored. float64 holds the square of any float32."""
-    out_features, in_features = matrix.shape
-    step = max(_CHUNK_ELEMENTS // in_features, 1)
-    rows = torch.arange(out_features, device=stored.device).split(step)
-    for given, indices in zip(matrix.split(step), rows, strict=True):
-        kept = decode_rows(stored, indices, in_features)
-        yield given.to(torch.float64, memory_format=torch.contiguous_format), kept.double()
+    """The whole matrix, likewise. It is `stored` itself unless that is packed."""
+    if not is_packed(stored):
+        return stored
+    return decode_rows(stored, torch.arange(out_features, device="cpu"), out_features, in_features)
 
 
 def _check_error(matrix: Tensor, stored: Tensor) -> None:
-    rows = []
-    columns = matrix.new_zeros(2, matrix.shape[1], dtype=torch.float64)
-    for given, kept in _chunks(matrix, stored):
-        errors, norms = kept.sub_(given).square_(), given.square_()
-        rows.append(torch.stack([errors.sum(1), norms.sum(1)]))
-        columns += torch.stack([errors.sum(0), norms.sum(0)])
-    errors, norms = torch.cat([*rows, columns], dim=1)
-    name = dtype_name(stored.dtype)
-    if not norms.isfinite().all():
+    error, name = ops._rounding_error(matrix.cpu(), stored.cpu()), dtype_name(stored.dtype)
+    if math.isnan(error):
         raise DoesNotFit(f"not finite, so the error of {name} is unknown")
-    if not errors.isfinite().all():
+    if math.isinf(error):
         raise DoesNotFit(f"too large for {name}")
-    worst = torch.where(errors > 0, errors / norms, 0).max().sqrt().item()
-    if worst > TOLERANCE[stored.dtype]:
-        raise DoesNotFit(f"{name} would change a row or column by {worst:.1e} of its norm")
+    if error > TOLERANCE[stored.dtype]:
+        raise DoesNotFit(f"{name} would change a row or column by {error:.1e} of its norm")

@@ -1,4 +1,4 @@
-"""Everything that the ops and the backend take from PyTorch's private modules.
+"""Everything that the package takes from PyTorch's private modules.
 
 The compiler's modules take seconds to load, so they are imported by the functions that use them.
 """
@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
@@ -27,8 +28,19 @@ forward_grad = forward_ad._set_fwd_grad_enabled
 check = torch._check
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 real_tensors = _disable_current_modes  # while the compiler has made new tensors fake
+check_attention_shapes = F._mha_shape_check  # type: ignore[attr-defined]
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
+is_legacy_batched = _functorch.is_legacy_batchedtensor  # as in autograd.grad(is_grads_batched=True)
+
+# For tensor subclasses.
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+make_wrapper = Tensor._make_wrapper_subclass
+as_alias = return_and_correct_aliasing
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+swap_contents = torch._C._swap_tensor_impl
+leaves, map_only = tree_leaves, tree_map_only
 
 
 def is_transforming() -> bool:
@@ -50,7 +62,7 @@ def is_tracing() -> bool:
     return dispatch_modes() > 0 or is_jit_tracing()
 
 
-class KernelFunction(_SingleLevelFunction):
+class KernelFunction(SingleLevelFunction):
     """An autograd Function for use inside an op's Autograd kernel.
 
     torch.func reaches such a kernel once for each nested transform, as it does PyTorch's own, so

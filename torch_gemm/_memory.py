@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+WORTH_TRIMMING = 1 << 22  # freed bytes; a trim walks the whole heap
 _FILE_PAGE = np.uint64(1 << 61)  # in an entry of /proc/self/pagemap
 
 

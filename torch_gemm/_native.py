@@ -51,7 +51,7 @@ TENSOR_CORES = _tensor_cores_requested()
 if HAS_CUDA_LIBRARY:
     ops._select_cuda(tensor_cores=TENSOR_CORES, hand_over=True)
 else:
-    _PRODUCTS = ["mm", "bmm", "addmm", "_addmm_into", "linear", "linear_int16", "linear_shared"]
+    _PRODUCTS = ["mm", "bmm", "addmm", "_addmm_into", "linear", "linear_packed", "linear_shared"]
     for _name in (*_PRODUCTS, "_forward"):
         torch.library.impl(f"fastgemm::{_name}", "cuda", _refuse_cuda)
 

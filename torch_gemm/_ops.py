@@ -18,8 +18,6 @@ from ._internals import (
 )
 from ._native import ops
 
-UNPACKED_ELEMENTS = 1 << 20  # of an int16 weight, at a time
-
 library = torch.library.Library("fastgemm", "FRAGMENT")
 
 
@@ -49,27 +47,12 @@ def _addmm_out(
     return out
 
 
-library.define("_linear_int16_backward(Tensor grad, Tensor packed, int in_features) -> Tensor")
-
-
-@torch.library.impl("fastgemm::_linear_int16_backward", "default", lib=library)
-def _linear_int16_backward(grad: Tensor, packed: Tensor, in_features: int) -> Tensor:
-    """grad @ weight. It is an op so that a compiler cannot keep all the chunks alive at once."""
-    rows = _autograd.as_rows(grad)
-    result = grad.new_zeros((*grad.shape[:-1], in_features), dtype=torch.float32)
-    total = _autograd.as_rows(result)
-    step = max(UNPACKED_ELEMENTS // max(in_features, 1), 1)
-    for first in range(0, grad.shape[-1], step):
-        columns = rows[:, first : first + step]
-        features = torch.arange(first, first + columns.shape[1])
-        chunk = ops._unpack_int16.default(packed, features, in_features)
-        ops._addmm_into.default(total, total, columns, chunk, 1.0, 1.0, "high")
-    return result.to(grad.dtype)
-
-
-@torch.library.register_fake("fastgemm::_linear_int16_backward", lib=library)
-def _(grad: Tensor, packed: Tensor, in_features: int) -> Tensor:
-    return grad.new_empty((*grad.shape[:-1], in_features))
+# Exported programs that users have saved call this.
+library.define(
+    "linear_int16(Tensor x, Tensor packed, int out_features, Tensor? bias=None, *, "
+    "str? activation=None, Tensor? residual=None) -> Tensor"
+)
+library.impl("linear_int16", ops.linear_packed.default, "CompositeImplicitAutograd")
 
 
 def _register_autograd(op: OpOverload, recorded: Callable[..., Any]) -> None:
@@ -91,11 +74,11 @@ _register_autograd(ops.mm.default, _autograd.mm)
 _register_autograd(ops.bmm.default, _autograd.bmm)
 _register_autograd(ops.addmm.default, _autograd.addmm)
 _register_autograd(ops.linear.default, _autograd.linear)
-_register_autograd(ops.linear_int16.default, _autograd.linear_int16)
+_register_autograd(ops.linear_packed.default, _autograd.linear_packed)
 _register_autograd(ops.linear_shared.default, _autograd.linear_shared)
-_register_autograd(ops._linear_int16_backward.default, _autograd.linear_int16_backward)
+_register_autograd(ops._packed_backward.default, _autograd.packed_backward)
 # Their callers have made sure that nothing needs a derivative.
-for _name in ("_forward", "_addmm_into", "_aten_product", "_attention"):
+for _name in ("_forward", "_backward", "_addmm_into", "_aten_product", "_attention"):
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 _vmap.register(library)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._internals import is_alias_of, leaves, map_only, without_subclasses
 
 
 class StateTensor(Tensor):
@@ -34,8 +35,8 @@ class StateTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            operands = [t for t in tree_leaves((args, kwargs)) if isinstance(t, StateTensor)]
+        with without_subclasses():
+            operands = [t for t in leaves((args, kwargs)) if isinstance(t, StateTensor)]
             versions = [t._version for t in operands]
             result = func(*args, **(kwargs or {}))
             for operand, version in zip(operands, versions, strict=True):
@@ -46,11 +47,11 @@ class StateTensor(Tensor):
                 if type(tensor) is not Tensor or tensor.layout != torch.strided:
                     return tensor
                 for operand in operands:
-                    if torch._C._is_alias_of(tensor, operand):  # type: ignore[attr-defined]
+                    if is_alias_of(tensor, operand):
                         return cls._linked(tensor, operand._whole, operand._weight)
                 return tensor
 
-            return tree_map_only(Tensor, link, result)
+            return map_only(Tensor, link, result)
 
     @property
     def _is_param(self) -> bool:
@@ -63,7 +64,7 @@ class StateTensor(Tensor):
         self.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def _plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return self.detach()
 
     def numpy(self, *, force: bool = False) -> Any:

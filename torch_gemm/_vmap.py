@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import as_rows, finish, linear_shared
+from ._aten import as_rows
+from ._autograd import finish, linear_shared
 from ._fake import Checks, promoted
 from ._internals import OpOverload, below_vmap, rebatch, unbatch
 from ._native import ops
@@ -80,7 +81,7 @@ def _linear(
     return finish(finish(result, None, bias), activation, residual).to(x.dtype)
 
 
-def _linear_int16(
+def _linear_packed(
     x: Tensor,
     packed: Tensor,
     out_features: int,
@@ -88,14 +89,15 @@ def _linear_int16(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    precision: str = "highest",
 ) -> Tensor:
     if _any_batched(packed):
-        raise RuntimeError("fastgemm.linear: vmap cannot map over a packed int16 weight")
-    op = ops.linear_int16.default
+        raise RuntimeError("fastgemm.linear: vmap cannot map over a packed weight")
+    op = ops.linear_packed.default
     if not _any_batched(bias, residual):
-        epilogue = {"activation": activation, "residual": residual}
-        return _over_leading(op, x, packed, out_features, bias, **epilogue)
-    result = op(x.float(), packed, out_features)
+        options = {"activation": activation, "residual": residual, "precision": precision}
+        return _over_leading(op, x, packed, out_features, bias, **options)
+    result = op(x.float(), packed, out_features, precision=precision)
     return finish(finish(result, None, bias), activation, residual).to(x.dtype)
 
 
@@ -105,9 +107,9 @@ def register(library: torch.library.Library) -> None:
         "bmm": partial(_product, ops.bmm.default),
         "addmm": _addmm,
         "linear": _linear,
-        "linear_int16": _linear_int16,
+        "linear_packed": _linear_packed,
         "linear_shared": linear_shared,
-        "_linear_int16_backward": partial(_over_leading, ops._linear_int16_backward.default),
+        "_packed_backward": partial(_over_leading, ops._packed_backward.default),
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "FuncTorchBatched")

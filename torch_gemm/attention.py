@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ._eager import is_intercepted, run_layer
+from ._formats import slice_rows
+from ._internals import check_attention_shapes
 from ._native import ops
-from .functional import needs_wrapper
 from .layers import Converted, project
 from .weights import FrozenWeight
 
@@ -36,7 +38,7 @@ class Attention(Converted, nn.MultiheadAttention):
                 raise ValueError("Nested inputs carry their own lengths, and take no mask.")
             mixed, weights = self._attend_nested(query, key, value, need_weights)
         else:
-            F._mha_shape_check(query, key, value, key_padding_mask, attn_mask, self.num_heads)  # type: ignore[attr-defined]
+            check_attention_shapes(query, key, value, key_padding_mask, attn_mask, self.num_heads)
             batched = query.dim() == 3
             q, k, v = self._project_inputs(query, key, value)
             if not batched:
@@ -73,11 +75,12 @@ class Attention(Converted, nn.MultiheadAttention):
     def _project_rows(self, x: Tensor, rows: slice) -> Tensor:
         weight: Tensor = self.in_proj_weight
         bias = self.in_proj_bias
-        if isinstance(weight, FrozenWeight) and weight.as_transpose is False:
-            if weight.stored.dtype == torch.int16:  # a packed weight cannot be sliced
-                return project(x, weight, bias, self.precision)[..., rows]
-            weight = weight.stored
-        return project(x, weight[rows], None if bias is None else bias[rows], self.precision)
+        own_bias = None if bias is None else bias[rows]
+        if not isinstance(weight, FrozenWeight) or weight.as_transpose is not False:
+            return project(x, weight[rows], own_bias, self.precision)
+        if (part := slice_rows(weight.stored, rows)) is None:
+            return project(x, weight, bias, self.precision)[..., rows]
+        return run_layer(x, part, rows.stop - rows.start, own_bias, self.precision)
 
     def _merged_mask(
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor
@@ -143,7 +146,8 @@ class Attention(Converted, nn.MultiheadAttention):
 def _is_plain_inference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Whether our attention kernel can serve: it is fp32, for the CPU, and has no derivative."""
     fits = q.is_cpu and q.dtype == k.dtype == v.dtype == torch.float32
-    return fits and not needs_wrapper(q, k, v) and not needs_wrapper(q, k, mask) and k.numel() > 0
+    tracked = any(t is not None and t.requires_grad for t in (q, k, v, mask))
+    return fits and not is_intercepted() and not tracked and k.numel() > 0
 
 
 def _additive(name: str, mask: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -36,13 +36,15 @@ def convert(
     check_model("convert", model)
     check_options(weight_dtype, precision)
     layers = _choose(model, filter)
-    overlapping = _overlapping(model)
+    overlapping, untrimmed = _overlapping(model), 0
     for slots in slots_by_parameter(model):
         served = [(m, name) for m, name in slots if m in layers and name in _weight_names(m)]
         if served:
             note = _must_stay(slots, served, overlapping)
-            _convert_weight(slots, served, weight_dtype, precision, note)
+            untrimmed += _convert_weight(slots, served, weight_dtype, precision, note)
+        if untrimmed >= _memory.WORTH_TRIMMING:
             _memory.trim_heap()
+            untrimmed = 0
     _update_encoder_layers(model)
     return model
 
@@ -154,7 +156,8 @@ def _convert_weight(
     weight_dtype: torch.dtype | None,
     precision: str,
     must_stay: str,
-) -> None:
+) -> int:
+    """Returns the bytes of the weight that it replaced, if any."""
     weight = old = _parameter(slots)
     note = must_stay if weight_dtype is not None else ""
     if not must_stay:
@@ -166,6 +169,7 @@ def _convert_weight(
     _assign(slots, weight)
     if weight is not old and _has_memory(old):
         _memory.release_if_mapped(old)
+    return 0 if weight is old else old.numel() * old.element_size()
 
 
 def _update_encoder_layers(model: nn.Module) -> None:

@@ -3,32 +3,13 @@
 from functools import partial
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch import Tensor
 
 from . import _ops  # noqa: F401  (completes the ops)
 from ._autograd import finish
-from ._internals import any_autocast_enabled, is_tracing, is_transforming
+from ._internals import any_autocast_enabled
 from ._native import ops
 from ._sharding import is_sharded, on_shards
-
-__all__ = ["addmm", "bmm", "linear", "linear_int16", "mm"]
-
-
-def needs_wrapper(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether a layer must call `linear` or `linear_int16` in place of the bare `_forward` op."""
-    return (
-        is_compiling()
-        or (
-            is_grad_enabled()
-            and (
-                x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-            )
-        )
-        or any_autocast_enabled()
-        or is_transforming()
-        or is_tracing()
-    )
 
 
 def _autocast_dtype(first: Tensor) -> torch.dtype | None:
@@ -117,20 +98,10 @@ def linear(
     )
 
 
-def linear_int16(
-    x: Tensor,
-    packed: Tensor,
-    out_features: int,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    residual: Tensor | None = None,
+def linear_packed(
+    x: Tensor, packed: Tensor, out_features: int, bias: Tensor | None, precision: str
 ) -> Tensor:
-    """`linear` on a block-scaled int16 weight, at "high" precision."""
+    """`linear` on a packed weight, without an epilogue."""
     if dtype := _autocast_dtype(x):
         x = x.to(dtype)
-        result = ops.linear_int16.default(x, packed, out_features, bias, activation=activation)
-        return result if residual is None else result + residual
-    return ops.linear_int16.default(
-        x, packed, out_features, bias, activation=activation, residual=residual
-    )
+    return ops.linear_packed.default(x, packed, out_features, bias, precision=precision)

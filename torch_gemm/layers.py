@@ -8,16 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from . import functional
+from ._eager import run_layer
 from ._formats import TOLERANCE, dtype_name
 from ._freezing import in_format, storage_dtype
-from ._internals import direct
-from ._native import ops
 from ._sharding import is_sharded, local_shard, on_shards
 from ._state import save_decoded
 from .weights import NOT_TRAINABLE, FrozenWeight
-
-_forward = direct(ops._forward.default)
 
 
 def check_options(weight_dtype: torch.dtype | None, precision: str) -> None:
@@ -53,17 +49,9 @@ def project(
             raise RuntimeError(NOT_TRAINABLE)
         local = partial(project, bias=None, precision=precision, transposed=transposed)
         return on_shards(local, x, weight, bias, transposed)
-    out_features = 0  # only a packed weight needs it
     if type(weight) is FrozenWeight and weight.as_transpose is transposed:
-        out_features = weight.stored_layout.out_features
-        weight = weight.stored
-    elif transposed:
-        weight = weight.t()
-    if not functional.needs_wrapper(x, weight, bias):
-        return _forward(x, weight, bias, out_features, precision == "high")
-    if weight.dtype == torch.int16:
-        return functional.linear_int16(x, weight, out_features, bias)
-    return functional.linear(x, weight, bias, precision=precision)
+        return run_layer(x, weight.stored, weight.stored_layout.out_features, bias, precision)
+    return run_layer(x, weight.t() if transposed else weight, 0, bias, precision)
 
 
 torch.fx.wrap("project")  # one node for torch.fx.symbolic_trace, which cannot follow its branches

@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _formats
 from ._formats import Layout
+from ._internals import (
+    NO_TORCH_FUNCTION,
+    as_alias,
+    leaves,
+    make_wrapper,
+    map_only,
+    real_tensors,
+    schema,
+    swap_contents,
+)
 from ._native import ops
 from ._state import StateTensor
 
@@ -37,16 +45,14 @@ class FrozenWeight(Tensor):
     as_transpose: bool | None
     was_trainable = False  # the requires_grad that `thaw` restores
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, stored: Tensor, layout: Layout, *view: Any) -> "FrozenWeight":  # type: ignore[no-untyped-def]
         size, stride, offset = view or (layout.shape, None, None)
         # Never an inference tensor, which could not be a view of a weight made outside that mode.
         with torch.inference_mode(False):
-            self = Tensor._make_wrapper_subclass(
-                cls, size, stride, offset, dtype=layout.dtype, device=stored.device
-            )
+            self = make_wrapper(cls, size, stride, offset, dtype=layout.dtype, device=stored.device)
         self.stored, self.stored_layout = stored, layout
         self.as_transpose = layout.orientation(self.shape, self.stride())
         return self
@@ -69,12 +75,13 @@ class FrozenWeight(Tensor):
     def _encoded(self, whole: Tensor) -> Tensor:
         matrix = whole.t() if self.stored_layout.transposed else whole
         try:
-            return _formats.encode(matrix, self.stored.dtype)
+            stored = _formats.encode(matrix, self.stored.dtype)
         except _formats.DoesNotFit as refusal:
             raise RuntimeError(
                 f"A compressed weight cannot hold the values written to it ({refusal}), and is "
                 "unchanged. Call torch_gemm.revert(model), write them, and convert again."
             ) from None
+        return _formats.arranged(stored) if self.stored.dim() == 3 else stored
 
     def _is_whole(self) -> bool:
         return self.as_transpose is self.stored_layout.transposed
@@ -135,7 +142,7 @@ class FrozenWeight(Tensor):
         copy_attributes(self, other)
         self.__class__, other.__class__ = other.__class__, self.__class__  # type: ignore[assignment]
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
-        torch._C._swap_tensor_impl(self, other)
+        swap_contents(self, other)
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         """A part gets real memory, since torch.distributed scatters parts without dispatching."""
@@ -226,7 +233,7 @@ def restore_weight(
     """Builds a frozen parameter. Pickles call this, so its name and arguments never change."""
     layout = Layout(out_features, in_features, transposed, dtype, weight_dtype)
     weight: Tensor = FrozenWeight(stored, layout)
-    if stored.dtype == torch.int16 and stored.is_cuda:  # torch.load(map_location=...)
+    if _formats.is_packed(stored) and stored.is_cuda:  # torch.load(map_location=...)
         on_cpu = FrozenWeight(stored.cpu(), layout)
         weight = on_cpu.to(stored.device)
     parameter = nn.Parameter(weight, requires_grad=False)
@@ -242,7 +249,7 @@ def copy_attributes(source: Tensor, target: Tensor) -> None:
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
     base, *rest = args
-    with _disable_current_modes():
+    with real_tensors():
         whole = torch.empty(base.stored_layout.shape, dtype=base.dtype, device="meta")
         views = func(base._view_of(whole), *rest, **kwargs)
 
@@ -252,7 +259,7 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
         geometry = view.shape, view.stride(), view.storage_offset()
         return FrozenWeight(base.stored, base.stored_layout, *geometry)
 
-    return return_and_correct_aliasing(func, args, kwargs, tree_map_only(Tensor, wrap, views))
+    return as_alias(func, args, kwargs, map_only(Tensor, wrap, views))
 
 
 def _on_decoded(func: Any, args: Any, kwargs: Any) -> Any:
@@ -267,20 +274,20 @@ def _on_decoded(func: Any, args: Any, kwargs: Any) -> Any:
         origins[id(values)] = weight
         return values
 
-    plain_args, plain_kwargs = tree_map_only(FrozenWeight, decode, (args, kwargs))
+    plain_args, plain_kwargs = map_only(FrozenWeight, decode, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
 
-    schema = func._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    targets = tree_leaves([given.get(argument.name) for argument in schema if argument.is_write])
+    formal = schema(func).arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+    targets = leaves([given.get(argument.name) for argument in formal if argument.is_write])
     if func.namespace == "c10d":  # collectives write in the background, and do not declare it
-        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+        torch.distributed.Work.unbox(leaves(result)[-1]).wait()
         targets = list(origins.values())
     written = {id(t.stored): t for t in targets if isinstance(t, FrozenWeight)}
     for stored, update in [(w.stored, w._encoded(wholes[key])) for key, w in written.items()]:
         stored.copy_(update)
         torch.autograd.graph.increment_version(stored)  # autograd is off inside a dispatch
-    return tree_map_only(Tensor, lambda t: origins.get(id(t), t), result)
+    return map_only(Tensor, lambda t: origins.get(id(t), t), result)
 
 
 # Ops that can do without a decoded copy. Each returns None where it cannot.
@@ -295,10 +302,17 @@ def _to_copy(weight: FrozenWeight, **options: Any) -> Tensor | None:
     if not weight._is_whole():
         return None
     if layout.weight_dtype != torch.int16:
-        return FrozenWeight(weight.stored.to(device), layout)
+        matrix = _formats.decode(weight.stored, layout.out_features, layout.in_features)
+        return FrozenWeight(_formats.arranged(matrix.to(device)), layout)
     values = weight.decoded().to(device)
     stored, _ = _formats.encode_first(values.t() if layout.transposed else values, torch.int16)
     return values if stored is None else FrozenWeight(stored, layout)
+
+
+def _detach(weight: FrozenWeight) -> Tensor:
+    geometry = weight.shape, weight.stride(), weight.storage_offset()
+    alias = FrozenWeight(weight.stored, weight.stored_layout, *geometry)
+    return as_alias(aten.detach.default, (weight,), {}, alias)
 
 
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
@@ -306,8 +320,8 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
         return None
     if indices.dtype not in (torch.int32, torch.int64):
         return None
-    width = weight.stored_layout.in_features
-    rows = _formats.decode_rows(weight.stored, indices.reshape(-1).long(), width)
+    count, width = weight.shape
+    rows = _formats.decode_rows(weight.stored, indices.reshape(-1).long(), count, width)
     return rows.to(weight.dtype).view(*indices.shape, width)
 
 
@@ -317,8 +331,8 @@ def _mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         return None
     if isinstance(bias, FrozenWeight) or x.dim() != 2 or not weight.as_transpose:
         return None
-    if weight.stored.dtype == torch.int16:
-        return ops.linear_int16(x, weight.stored, weight.stored_layout.out_features, bias)
+    if _formats.is_packed(weight.stored):
+        return ops.linear_packed(x, weight.stored, weight.stored_layout.out_features, bias)
     return ops.linear(x, weight.stored, bias)
 
 
@@ -328,6 +342,7 @@ def _addmm(bias: Tensor, x: Tensor, weight: Tensor, **scales: float) -> Tensor |
 
 _SHORTCUTS: dict[Any, Callable[..., Tensor | None]] = {
     aten._to_copy.default: _to_copy,
+    aten.detach.default: _detach,
     aten.embedding.default: _embedding,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,

@@ -9,6 +9,11 @@ enum class Dtype : int32_t { f32, f16, bf16 };
 enum class Activation : int32_t { none, relu, relu6, gelu, gelu_tanh, silu };
 enum class Precision : int32_t { highest, high };
 
+// A frozen fp16 weight is cut into panels of kStoredPanel output features; see docs/formats.md.
+// They are columns of B in the forward pass, and rows of B in the backward pass.
+enum class Panels : int32_t { none, of_columns, of_rows };
+constexpr int64_t kStoredPanel = 64;
+
 constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
@@ -40,6 +45,12 @@ struct Epilogue {
   Matrix addend;  // `c` or the bias; null when beta is 0
   Activation activation = Activation::none;
   Matrix residual;
+
+  bool adds_only_a_bias() const {
+    return alpha == 1 && (!addend.data || (beta == 1 && addend.row_stride == 0)) &&
+           activation == Activation::none && !residual.data;
+  }
+  bool is_bare() const { return adds_only_a_bias() && !addend.data; }
 };
 
 // out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, k, n]), summed in fp32.
@@ -53,6 +64,16 @@ struct Problem {
   bool row_invariant = false;
   // When set, stands in for `b`: a buffer in the format of cpu/int16_weight.h (CPU only).
   const void* int16_weight = nullptr;
+  // Unless none, there is one product, and the batch entries of `b` are its panels (CPU only).
+  // With an int16 weight, of_rows says that its output features are the rows of B.
+  Panels panels = Panels::none;
+
+  // B from (row, col) on, as far as the end of that element's panel.
+  Matrix b_from(int64_t batch_index, int64_t row, int64_t col) const {
+    if (panels == Panels::of_columns) return b.from(col / kStoredPanel, row, col % kStoredPanel);
+    if (panels == Panels::of_rows) return b.from(row / kStoredPanel, row % kStoredPanel, col);
+    return b.from(batch_index, row, col);
+  }
 
   // The same product, written as out.T = b.T @ a.T.
   Problem transposed() const {

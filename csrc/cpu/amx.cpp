@@ -31,9 +31,9 @@ bool system_saves_tiles() {
   return bit(low, kTileConfigState) && bit(low, kTileDataState);
 }
 
-// Multiplies integers, so that both routes are exact. In each product one factor needs a second
+// Multiplies integers, so that the result is exact. In each product one factor needs a second
 // bf16 term and the other does not, and the sizes use all four tiles of sums and leave tails.
-bool tiles_agree_with_vectors(Tiles tiles) {
+bool tiles_multiply_right(Tiles tiles) {
   constexpr int64_t kSize = 20, kDepth = 40;
   std::vector<float> a(kSize * kDepth), b(a.size());
   for (int64_t i = 0; i < kSize * kDepth; ++i) {
@@ -41,27 +41,31 @@ bool tiles_agree_with_vectors(Tiles tiles) {
     a[i] = i % 2 ? wide : narrow;
     b[i] = i % 2 ? narrow : wide;
   }
-  const auto product = [&](Route route) {
-    std::vector<float> out(kSize * kSize);
-    const Problem problem{.m = kSize,
-                          .n = kSize,
-                          .k = kDepth,
-                          .a = {a.data(), Dtype::f32, 0, kDepth, 1},
-                          .b = {b.data(), Dtype::f32, 0, 1, kDepth},
-                          .out = {out.data(), Dtype::f32, 0, kSize, 1},
-                          .epilogue = {}};
-    const Plan plan{.route = route,
-                    .tf32 = tiles == Tiles::tf32,
-                    .chain = kDepth,
-                    .mc = kSize,
-                    .nc = kSize,
-                    .kc = kDepth,
-                    .panel = kTileBlock};
-    GuardCounts counts;
-    kAmxKernels.run(plan, {&problem, 1, 0, {0, kSize}, {0, kDepth}, 0, &counts});
-    return out;
-  };
-  return product(Route::tile) == product(Route::outer);
+
+  std::vector<float> out(kSize * kSize);
+  const Problem problem{.m = kSize,
+                        .n = kSize,
+                        .k = kDepth,
+                        .a = {a.data(), Dtype::f32, 0, kDepth, 1},
+                        .b = {b.data(), Dtype::f32, 0, 1, kDepth},
+                        .out = {out.data(), Dtype::f32, 0, kSize, 1},
+                        .epilogue = {}};
+  const Plan plan{.route = Route::tile,
+                  .tf32 = tiles == Tiles::tf32,
+
+                  .mc = kSize,
+                  .nc = kSize,
+                  .kc = kDepth,
+                  .panel = kTileBlock};
+  GuardCounts counts;
+  kAmxKernels.run(plan, {{&problem, 1}, {0, 1}, {0, kSize}, {0, kDepth}, 0, &counts});
+
+  std::vector<float> want(kSize * kSize);
+  for (int64_t i = 0; i < kSize * kSize; ++i) {
+    for (int64_t k = 0; k < kDepth; ++k)
+      want[i] += a[i / kSize * kDepth + k] * b[i % kSize * kDepth + k];
+  }
+  return out == want;
 }
 
 }  // namespace
@@ -75,7 +79,7 @@ std::string amx_obstacle(Tiles tiles) {
   if (!system_saves_tiles()) return "the operating system has not enabled the tile registers";
   if (syscall(SYS_arch_prctl, kRequestStatePermission, kTileDataState) != 0)
     return std::string("Linux refused permission to use the tiles: ") + std::strerror(errno);
-  if (!tiles_agree_with_vectors(tiles)) return "a trial product on the tiles came out wrong";
+  if (!tiles_multiply_right(tiles)) return "a trial product on the tiles came out wrong";
   return {};
 }
 

@@ -35,14 +35,15 @@ void run_tasks(std::span<const Problem> problems, const Plan& plan, const Kernel
   const auto work = [&](int64_t worker) {
     GuardCounts counts;
     const Range mine = split(tasks, plan.workers, worker);
-    for (int64_t index = mine.begin; index < mine.end; ++index) {
+    // Entries of a batch that are not cut up make one task, which sets up only once.
+    const int64_t entries = tasks == first.batch ? mine.size() : 1;
+    for (int64_t index = mine.begin; index < mine.end; index += entries) {
       const int64_t col_part = index % plan.col_parts,
                     row_part = index / plan.col_parts % plan.row_parts;
       const int64_t layer = index / (plan.col_parts * plan.row_parts),
-                    depth_part = layer % plan.depth_parts;
-      Task task{problems.data(),
-                static_cast<int64_t>(problems.size()),
-                layer / plan.depth_parts,
+                    depth_part = layer % plan.depth_parts, entry = layer / plan.depth_parts;
+      Task task{problems,
+                {entry, entry + entries},
                 split(first.m, plan.row_parts, row_part),
                 split(first.k, plan.depth_parts, depth_part, kDepthUnit),
                 col_part,
@@ -54,7 +55,7 @@ void run_tasks(std::span<const Problem> problems, const Plan& plan, const Kernel
       Problem slice = first;
       slice.epilogue = {};
       slice.out = partial.from(depth_part, 0, 0);
-      task.problems = &slice;
+      task.problems = {&slice, 1};
       kernels.run(plan, task);
     }
     if (counts.fast) fast_work += counts.fast;
@@ -87,6 +88,7 @@ Problem with_zero_operands(Problem problem) {
   problem.k = 1;
   problem.a = problem.b = {&zero, Dtype::f32, 0, 0, 0};
   problem.int16_weight = nullptr;
+  problem.panels = Panels::none;
   return problem;
 }
 
@@ -103,8 +105,9 @@ bool can_share(const Problem& problem, const Problem& first) {
   if (problem.m == 0 || problem.n == 0 || problem.k == 0) return false;
   if (problem.int16_weight && Int16Weight(problem.int16_weight).header().balanced) return false;
   Shape shape(problem, 1);
-  shape.n = first.n;
-  return shape == Shape(first, 1);
+  const Shape wanted(first, 1);
+  shape.n = wanted.n, shape.bare = wanted.bare, shape.only_bias = wanted.only_bias;
+  return shape == wanted;
 }
 
 }  // namespace
@@ -117,10 +120,13 @@ void gemm(std::span<const Problem> problems, const Machine& machine, const Threa
   }
   Shape shape(problems.front(), threads.count);
   shape.single = false;
-  for (const Problem& problem : problems.subspan(1)) shape.n += problem.n;
+  for (const Problem& problem : problems.subspan(1)) {
+    shape.n += problem.n;
+    shape.only_bias &= problem.epilogue.adds_only_a_bias();
+  }
   run_plan(problems, cached_plan(shape, machine), *machine.kernels, threads);
 }
 
-GuardCounts guard_counts() { return {fast_work, exact_work}; }
+GuardCounts take_guard_counts() { return {fast_work.exchange(0), exact_work.exchange(0)}; }
 
 }  // namespace fastgemm::cpu

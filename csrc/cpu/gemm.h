@@ -13,7 +13,7 @@ namespace fastgemm::cpu {
 // Computes problems that have the same `a`, preparing it once where their weights allow.
 void gemm(std::span<const Problem> problems, const Machine& machine, const Threads& threads);
 
-// Totals for the whole process.
-GuardCounts guard_counts();
+// Totals for the whole process, since the last call.
+GuardCounts take_guard_counts();
 
 }  // namespace fastgemm::cpu

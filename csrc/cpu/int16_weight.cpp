@@ -157,9 +157,17 @@ void Int16Weight::unpack_row(int64_t row, float* out) const {
   const int16_t* pairs = values(row / kGroup) + row % kGroup * 2;
   const float* steps = scales(row / kGroup) + row % kGroup;
   const float* factors = balance();
-  for (int64_t j = 0, k = header().k; j < k; ++j) {
-    out[j] = pairs[j / 2 * 2 * kGroup + j % 2] * steps[j / kScaleBlock * kGroup] * factors[j];
+  const int64_t k = header().k;
+  int64_t j = 0;
+  for (; j + 4 <= k; j += 4) {
+    const int32_t two_pairs[] = {load_bits<int32_t>(pairs + j * kGroup),
+                                 load_bits<int32_t>(pairs + (j + 2) * kGroup)};
+    const Ints values = widen(load_bits<Halves>(two_pairs)) << 16 >> 16;
+    store(out + j, __builtin_convertvector(values, Vec) * steps[j / kScaleBlock * kGroup] *
+                       load(factors + j));
   }
+  for (; j < k; ++j)
+    out[j] = pairs[j / 2 * 2 * kGroup + j % 2] * steps[j / kScaleBlock * kGroup] * factors[j];
 }
 
 }  // namespace fastgemm::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/problem.h"
 #include "cpu/threads.h"
@@ -17,10 +18,8 @@ struct GuardCounts {
 
 // One thread's share: the same rows of one or more problems that have the same `a`.
 struct Task {
-  const Problem* problems;
-  int64_t problem_count;
-  int64_t batch_index;
-  Range rows, depth;
+  std::span<const Problem> problems;
+  Range batch, rows, depth;
   int64_t col_part;  // which of plan.col_parts, in each problem
   GuardCounts* counts;
 };
@@ -34,11 +33,13 @@ struct Geometry {
 };
 
 constexpr int kDotCols = 4;
-constexpr int kDotPanel = 32;
 
 // The sweep kernel's panel, and the depth that it sums from zero at a time: its KC.
 constexpr int kSweepPanel = 1024;
 constexpr int64_t kSweepChain = 64;
+
+// The direct kernel finishes this many rows at a time, of a B no wider than its panel.
+constexpr int kDirectStrip = 48, kDirectPanel = 128;
 
 // The tile product that serves "high". bf16 x bf16 always takes the bf16 one.
 enum class Tiles { none, bf16, tf32 };
@@ -56,6 +57,12 @@ constexpr TileFormat tile_format(Dtype dtype, bool tf32) {
   return tf32 ? TileFormat{16, 1} : TileFormat{32, dtype == Dtype::bf16 ? 1 : 2};
 }
 
+// Sums of squares: of a weight's values, and of the errors that rounding them makes.
+template <class T>
+struct Squares {
+  T values, errors;
+};
+
 struct KernelSet {
   Geometry geometry;
   void (*run)(const Plan&, const Task&);
@@ -63,6 +70,9 @@ struct KernelSet {
   void (*store_row)(const Problem&, int64_t batch_index, int64_t row, float* sums);
   // See kernels/softmax.h.
   void (*softmax_row)(float* scores, int64_t visible, int64_t count);
+  // See kernels/squares.h.
+  Squares<double> (*add_squares)(const Matrix& given, const Matrix& kept, int64_t count,
+                                 const Squares<double*>& columns);
 };
 
 extern const KernelSet kPortableKernels;

@@ -21,8 +21,9 @@ void add_x86_machines(std::vector<Machine>& machines) {
   const Cpuid leaf7(7, 0);
   const unsigned more = leaf7.eax >= 1 ? Cpuid(7, 1).eax : 0;
   const bool amd = __builtin_cpu_is("amd");
-  const auto add = [&](const Machine& best, float base_int16_speedup) {
-    const Machine base{best.name, best.kernels, false, false, base_int16_speedup};
+  const auto add = [&](Machine best, float base_int16_speedup) {
+    best.widening = amd ? 0 : 0.5f;  // AMD converts on its adders, Intel on a multiplier's port
+    const Machine base{best.name, best.kernels, false, false, base_int16_speedup, best.widening};
     if (!best.vnni) return machines.push_back(base);
     machines.insert(machines.end(), {best, base});
     machines.back().name += "-base";
@@ -42,8 +43,10 @@ const std::vector<Machine>& vector_machines() {
     std::vector<Machine> found;
 #if defined(__x86_64__)
     add_x86_machines(found);
+    found.push_back({"portable", &kPortableKernels, false, false, 1, 5});
+#else  // A pair of int16 products takes several instructions, and widening one or two.
+    found.push_back({"portable", &kPortableKernels, false, false, 0.4f, 0.5f});
 #endif
-    found.push_back({"portable", &kPortableKernels});
     return found;
   }();
   return machines;

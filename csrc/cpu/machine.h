@@ -16,6 +16,7 @@ struct Machine {
   bool vnni = false;        // has vpdpwssd
   bool bf16_dot = false;    // has a vdpbf16ps that beats FMA
   float int16_speedup = 1;  // of the int16 kernel over the fp32 one
+  float widening = 0;       // cycles that an fp16 vector costs a kernel beside its multiplications
   Tiles tiles = Tiles::none;
 };
 

@@ -22,21 +22,28 @@ struct Shape {
   Layout a, b, out;
   Precision precision;
   bool row_invariant, int16_weight;
+  Panels panels;
+  // Whether the epilogue does nothing, or only adds the same row to each row.
+  bool bare, only_bias;
   bool single;  // false for several products that share `a`, whose n are added up here
   int threads;
 
   Shape() = default;
   Shape(const Problem& problem, int threads);
   Shape transposed() const;
+  // Whether the int16 kernel can read B as it is stored, which it cannot in the backward pass.
+  bool has_int16_words() const { return int16_weight && panels == Panels::none; }
   bool operator==(const Shape&) const = default;
 };
 
 enum class Route {
-  dot,    // dot products along K; reads a row-major weight where it lies
-  outer,  // outer products on packed panels of B
-  sweep,  // multiples of a few rows of B at a time, read where they lie
-  int16,  // outer products on block-scaled int16, under the guard
-  tile,   // AMX tile products
+  dot,      // dot products along K; reads a row-major weight where it lies
+  outer,    // outer products on packed panels of B
+  sweep,    // multiples of a few rows of B at a time, read where they lie
+  direct,   // outer products on small fp32 operands, both read where they lie
+  shallow,  // outer products for a short K, from the registers straight to the output
+  int16,    // outer products on block-scaled int16, under the guard
+  tile,     // AMX tile products
 };
 
 struct Plan {
@@ -47,7 +54,9 @@ struct Plan {
   bool tf32 = false;        // tile: multiply with TMMULTF32PS
   bool lane_order = false;  // outer: sum in the dot kernel's order
   bool pack_a = false;      // copy A even where it could be read in place
-  int64_t chain = 0;        // outer: words summed from zero at a time
+  bool pack_b = true;       // outer: false reads B where it lies
+  bool prefetch_output = false;
+  int64_t chain = 0;  // outer: words summed from zero at a time
   int64_t mc = 0, nc = 0, kc = 0;
   int64_t panel = 0;  // columns of B that are prepared at a time
   int64_t row_parts = 1, col_parts = 1, depth_parts = 1;

@@ -10,7 +10,7 @@ enum class Slot {
   a_scales,
   a_summaries,
   a_outliers,
-  exact_a,
+  plain_a,
   b,
   b_values,
   sums,

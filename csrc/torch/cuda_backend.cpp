@@ -87,8 +87,8 @@ bool run_backend(std::span<const Problem> problems, int32_t device_index) {
   return true;
 }
 
-const void* int16_buffer(const Operand& weight, int64_t, int64_t) {
-  fail(weight.op, "a packed int16 weight is a CPU format, and cannot be used on a GPU");
+void use_packed(const Operand& weight, Problem&) {
+  fail(weight.op, "a packed weight is a CPU format, and cannot be used on a GPU");
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
@@ -97,7 +97,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastgemm, CUDA, m) {
-  register_products(m);
+  register_matrix_ops(m);
+  register_layer_ops(m);
   m.impl("_cuda_plan", TORCH_BOX(&describe_plan));
 }
 

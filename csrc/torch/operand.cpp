@@ -1,6 +1,7 @@
 #include "torch/operand.h"
 
 #include <sys/mman.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <vector>
@@ -105,16 +106,21 @@ Matrix Operand::matrix() const {
   return {const_cast<void*>(tensor.const_data_ptr()), dtype, stride(3), stride(2), stride(1)};
 }
 
-std::optional<Matrix> Operand::rows(Sizes shape) const {
+Matrix Operand::rows(Sizes shape, std::vector<Tensor>& copies) const {
   Matrix flat = matrix();
   flat.batch_stride = flat.row_stride = 0;
   int64_t inner_rows = 1;
   for (int64_t from_end = 2; from_end <= std::ssize(shape); ++from_end) {
     const int64_t size = shape[shape.size() - from_end], own = dim() - from_end;
+
     if (size == 1) continue;
     const int64_t stride = own >= 0 && sizes[own] != 1 ? strides[own] : 0;
     if (inner_rows == 1) flat.row_stride = stride;
-    if (stride != flat.row_stride * inner_rows) return std::nullopt;
+    if (stride != flat.row_stride * inner_rows) {
+      Tensor& copy = copies.emplace_back(allocate(*this, shape, type));
+      torch::stable::copy_(copy, tensor);
+      return copy.numel() ? Operand(op, name, copy).rows(shape, copies) : Matrix{};
+    }
     inner_rows *= size;
   }
   return flat;

@@ -8,6 +8,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "core/problem.h"
 
@@ -15,6 +16,7 @@ namespace fastgemm {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::span<const int64_t>;
 
 std::string to_string(Sizes sizes);
@@ -38,6 +40,7 @@ struct Operand {
   Operand(const char* op, const char* name, const Tensor& tensor);
 
   int64_t dim() const { return static_cast<int64_t>(sizes.size()); }
+  bool is_double() const { return type == ScalarType::Double; }
   void check_dim(int64_t expected) const;
   // Checks that it is a floating-point tensor on the device of `first`.
   void check_beside(const Operand& first) const;
@@ -46,8 +49,9 @@ struct Operand {
 
   // A view of the last three dimensions, with those that are missing or of size 1 broadcast.
   Matrix matrix() const;
-  // Broadcast to `shape`, with all dimensions but the last as rows. Empty if no stride can do that.
-  std::optional<Matrix> rows(Sizes shape) const;
+  // Broadcast to `shape`, with all dimensions but the last as rows. If no stride can do that, it is
+  // a view of a copy, as in F.linear, which is added to `copies`.
+  Matrix rows(Sizes shape, std::vector<Tensor>& copies) const;
 
   const char* op;
   const char* name;

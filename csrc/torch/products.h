@@ -14,10 +14,12 @@ namespace fastgemm {
 // output. False hands them all to ATen, with nothing written.
 bool run_backend(std::span<const Problem> problems, int32_t device_index);
 
-// Checks a packed int16 weight of that shape and returns its buffer. Also defined by each library.
-const void* int16_buffer(const Operand& weight, int64_t out_features, int64_t in_features);
+// Checks that `weight` is a packed one with problem.n rows, makes it the problem's B, and sets
+// problem.k. Also defined by each library.
+void use_packed(const Operand& weight, Problem& problem);
 
-// Registers mm, bmm, addmm, linear and their private forms with a library of kernels.
-void register_products(torch::stable::detail::StableLibrary& library);
+// These register the ops with a library of kernels.
+void register_matrix_ops(torch::stable::detail::StableLibrary& library);
+void register_layer_ops(torch::stable::detail::StableLibrary& library);
 
 }  // namespace fastgemm

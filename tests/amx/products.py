@@ -28,9 +28,10 @@ def path(request):
 def on_tiles(a, b, precision="high"):
     """Checks that the product inside takes the tile route; yields a list for its exact share."""
     assert ops._plan(a, b, precision, False, torch.get_num_threads()).startswith("tile")
-    before, share = ops._guard_counts(), []
+    ops._take_guard_counts()
+    share = []
     yield share
-    fast, exact = (now - then for now, then in zip(ops._guard_counts(), before, strict=True))
+    fast, exact = ops._take_guard_counts()
     share.append(exact / (fast + exact))
 
 
@@ -166,7 +167,7 @@ def test_amx_is_not_used_for_exact_fp32_or_stored_int16():
 
     def results():
         mixed = ops.mm(x, weight.to(BF16).T)
-        return ops.linear(x, weight), mixed, ops.linear_int16(x, packed, 128)
+        return ops.linear(x, weight), mixed, ops.linear_packed(x, packed, 128)
 
     got = results()
     assert_product(got[2], x, unpacked(packed, 128, 256).T, precision="high")

@@ -9,10 +9,13 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <optional>
 #include <random>
 #include <thread>
 #include <vector>
 
+#include "cpu/attention.h"
 #include "cpu/gemm.h"
 #include "cpu/int16_weight.h"
 #include "cpu/plan.h"
@@ -120,33 +123,65 @@ bool is_right(const Problem& problem, const Matrix& b) {
   return true;
 }
 
-bool check_case(const cpu::Machine& machine, int most_threads) {
+// Moves the problem's fp16 B into `memory`.
+void store_in_panels(Problem& problem, Panels kind, std::optional<Fenced>& memory) {
+  const Matrix plain = problem.b;
+  const bool columns = kind == Panels::of_columns;
+  const int64_t features = columns ? problem.n : problem.k, depth = columns ? problem.k : problem.n;
+  memory.emplace(round_up(features, kStoredPanel) * depth * 2);
+  const Matrix panels{memory->data, Dtype::f16, depth * kStoredPanel, kStoredPanel, 1};
+  problem.b = columns ? panels : panels.transposed();
+  problem.panels = kind;
+  for (int64_t row = 0; row < problem.k; ++row) {
+    for (int64_t col = 0; col < problem.n; ++col)
+      std::memcpy(problem.b_from(0, row, col).data, plain.from(0, row, col).data, 2);
+  }
+}
+
+bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
   Problem problem;
   do {
     problem.m = draw_size(8), problem.n = draw_size(8), problem.k = draw_size(12);
   } while (problem.m * problem.n * problem.k > 1 << 23);
   const int64_t m = problem.m, n = problem.n, k = problem.k;
-  const bool all_bf16 = draw(0, 5) == 0;
-  const auto dtype = [&] { return all_bf16 ? Dtype::bf16 : static_cast<Dtype>(draw(0, 2)); };
+  const int64_t mix = draw(0, 3);  // some kernels need all their operands in one type
+  const auto dtype = [&] {
+    return mix == 0 ? Dtype::bf16 : mix == 1 ? Dtype::f32 : static_cast<Dtype>(draw(0, 2));
+  };
   const RandomMatrix a(m, k, dtype(), draw(0, 1)), b(k, n, dtype()), out(m, n, dtype());
   const RandomMatrix addend(m, n, dtype()), residual(m, n, dtype());
   problem.a = a.view, problem.b = b.view, problem.out = out.view;
   if (draw(0, 1)) problem.epilogue = {1, 1, addend.view, Activation::relu, residual.view};
-  const cpu::Threads threads{static_cast<int>(draw(1, most_threads)), run_on_new_threads};
+  const RandomMatrix bias(1, n, dtype());
+  if (draw(0, 2) == 0) {
+    problem.epilogue = {.addend = bias.view};
+    problem.epilogue.addend.row_stride = 0;
+  }
 
   const int64_t mode = draw(0, 3);
   problem.row_invariant = mode == 0;
   problem.precision = mode < 2 ? Precision::highest : Precision::high;
-  const Fenced packed(round_up(cpu::Int16Weight::bytes(n, k), 8));
+  const Panels kind = draw(0, 2) ? Panels::of_columns : Panels::of_rows;
+  const bool backward = kind == Panels::of_rows;
+  const int64_t features = backward ? k : n, inputs = backward ? n : k;
+  const Fenced packed(round_up(cpu::Int16Weight::bytes(features, inputs), 8));
   std::vector<float> stored;
   Matrix b_values = b.view;
   if (mode == 3) {
-    cpu::Int16Weight::pack(b.view.transposed(), n, k, packed.data, threads);
+    cpu::Int16Weight::pack(backward ? b.view : b.view.transposed(), features, inputs, packed.data,
+                           threads);
     problem.int16_weight = packed.data;
+    if (backward) problem.panels = kind;
     stored.resize(n * k);
-    for (int64_t row = 0; row < n; ++row)
-      cpu::Int16Weight(packed.data).unpack_row(row, &stored[row * k]);
-    b_values = {stored.data(), Dtype::f32, 0, 1, k};
+    for (int64_t row = 0; row < features; ++row)
+      cpu::Int16Weight(packed.data).unpack_row(row, &stored[row * inputs]);
+    b_values = {stored.data(), Dtype::f32, 0, inputs, 1};
+    if (!backward) b_values = b_values.transposed();
+  }
+  std::optional<Fenced> panels;
+  if (mode != 3 && b.view.dtype == Dtype::f16 && draw(0, 2)) {
+    problem.row_invariant &= !backward;
+    store_in_panels(problem, kind, panels);
   }
   cpu::gemm({&problem, 1}, machine, threads);
   if (is_right(problem, b_values)) return true;
@@ -155,13 +190,50 @@ bool check_case(const cpu::Machine& machine, int most_threads) {
   return false;
 }
 
+// Two heads, which read the same operands. Checks one row.
+bool check_attention(const cpu::Machine& machine, const cpu::Threads& threads) {
+  const int64_t queries = draw_size(7), keys = draw_size(8), width = draw_size(6),
+                values = draw_size(6);
+  const RandomMatrix query(queries, width, Dtype::f32), key(keys, width, Dtype::f32),
+      value(keys, values, Dtype::f32), mask(queries, keys, Dtype::f32),
+      out(2 * queries, values, Dtype::f32);
+  cpu::Attention in{1,
+                    2,
+                    queries,
+                    keys,
+                    width,
+                    values,
+                    {query.view},
+                    {key.view},
+                    {value.view},
+                    {out.view},
+                    {mask.view},
+                    0.125f,
+                    draw(0, 1) == 1};
+  in.out.matrix.batch_stride = queries * out.view.row_stride;
+  cpu::attend(in, machine, threads);
+
+  const int64_t row = draw(0, queries - 1), col = draw(0, values - 1);
+  double total = 0, weighted = 0;
+  for (int64_t seen = 0; seen < (in.causal ? std::min(row + 1, keys) : keys); ++seen) {
+    double score = read(mask.view, row, seen);
+    for (int64_t i = 0; i < width; ++i)
+      score += in.scale * read(query.view, row, i) * read(key.view, seen, i);
+    total += std::exp(score);
+    weighted += std::exp(score) * read(value.view, seen, col);
+  }
+  return std::abs(read(out.view, queries + row, col) - weighted / total) < 1e-5;
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   for (const cpu::Machine& machine : cpu::supported_machines()) {
     for (int seed = 0; seed < std::atoi(arguments[1]); ++seed) {
       generator.seed(seed);
-      if (!check_case(machine, std::atoi(arguments[2]))) {
+      const cpu::Threads threads{static_cast<int>(draw(1, std::atoi(arguments[2]))),
+                                 run_on_new_threads};
+      if (!(seed % 10 == 9 ? check_attention : check_product)(machine, threads)) {
         std::printf("%s failed at seed %d\n", machine.name.c_str(), seed);
         return 1;
       }

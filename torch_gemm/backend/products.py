@@ -21,8 +21,10 @@ def replace_products(graph: Graph, precision: str) -> None:
             replace(node, insert(node, OURS[node.target], *node.args, **node.kwargs))
     if precision == "high":
         for node in graph.nodes:
-            if node.target in (*OURS.values(), ops.linear.default):
+            if node.target in (*OURS.values(), ops.linear.default, ops.linear_packed.default):
                 node.update_kwarg("precision", precision)
+            elif node.target is ops._packed_backward.default:
+                node.update_arg(3, precision)
 
 
 def _is_supported(node: Node) -> bool:
@@ -32,5 +34,4 @@ def _is_supported(node: Node) -> bool:
         result.dtype in DTYPES
         and has_kernel(ops.mm.default, result.device)
         and all(isinstance(scale, int | float) for scale in scales)
-        and scales[0] != 0  # ATen then reads neither matrix, so their NaNs do not spread
     )

@@ -7,5 +7,5 @@ FASTGEMM_TARGET_BEGIN("avx2,fma,f16c")
 FASTGEMM_TARGET_END
 
 const fastgemm::cpu::KernelSet fastgemm::cpu::kAvx2Kernels = {kGeometry, run_route, store_row,
-                                                              softmax_row};
+                                                              softmax_row, add_squares};
 #endif

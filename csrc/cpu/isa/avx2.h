@@ -29,6 +29,16 @@ FASTGEMM_INLINE Halves narrow(Ints i) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
+// Not vmaskmovps, which is very slow beside an unmapped page, and under QEMU faults there.
+template <class V>
+  requires(sizeof(V) == 32)
+FASTGEMM_INLINE V load_first(const void* from, int64_t bytes) {
+  if (bytes < 16) return V(_mm256_zextsi128_si256(load_first<__m128i>(from, bytes)));
+  const auto* const halves = static_cast<const char*>(from);
+  const __m128i low = _mm_loadu_si128(reinterpret_cast<const __m128i*>(halves));
+  return V(_mm256_set_m128i(load_first<__m128i>(halves + 16, bytes - 16), low));
+}
+
 template <bool kVnni>
 FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
   if constexpr (!kVnni) return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));

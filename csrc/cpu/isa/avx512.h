@@ -51,6 +51,13 @@ FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
+// Like dot_bf16, it takes subnormals for zero.
+FASTGEMM_INLINE Halves to_bf16(Vec v) {
+  Halves rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(v));
+  return rounded;
+}
+
 FASTGEMM_INLINE Vec dot_bf16(Vec a, Vec b, Vec sum) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;

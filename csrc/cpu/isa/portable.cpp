@@ -4,4 +4,4 @@
 #include "cpu/kernels/routes.h"
 
 const fastgemm::cpu::KernelSet fastgemm::cpu::kPortableKernels = {kGeometry, run_route, store_row,
-                                                                  softmax_row};
+                                                                  softmax_row, add_squares};

@@ -25,7 +25,13 @@ FASTGEMM_INLINE Vec sqrt(Vec a) {
   return Vec{std::sqrt(a[0]), std::sqrt(a[1]), std::sqrt(a[2]), std::sqrt(a[3])};
 }
 // Zero extension, and truncation to the low 16 bits.
-FASTGEMM_INLINE Ints widen(Halves h) { return __builtin_convertvector(h, Ints); }
+FASTGEMM_INLINE Ints widen(Halves h) {
+#if defined(__x86_64__)  // gcc would take the lanes one by one
+  return Ints(_mm_unpacklo_epi16(_mm_cvtsi64_si128(int64_t(h)), __m128i{}));
+#else
+  return __builtin_convertvector(h, Ints);
+#endif
+}
 FASTGEMM_INLINE Halves narrow(Ints i) { return __builtin_convertvector(i, Halves); }
 
 #if defined(__aarch64__)

@@ -16,12 +16,29 @@ FASTGEMM_INLINE void copy_short(char* to, const char* from, int64_t bytes) {
   }
 }
 
-// Touches only the first `bytes` bytes, at most a whole V; the rest of the result is zero.
+// Up to 8 bytes, an even number, then zeros.
+FASTGEMM_INLINE uint64_t load_short(const char* from, int64_t bytes) {
+  const auto piece = [&](auto bits, int64_t offset) {
+    std::memcpy(&bits, from + offset, sizeof bits);
+    return uint64_t{bits} << offset * 8;
+  };
+  if (bytes >= 8) return piece(uint64_t{}, 0);
+  if (bytes >= 4) return piece(uint32_t{}, 0) | piece(uint32_t{}, bytes - 4);
+  return bytes > 0 ? piece(uint16_t{}, 0) : 0;
+}
+
+// Touches only the first `bytes` bytes, fewer than a whole V; the rest of the result is zero. It is
+// put together in registers, since a load waits long for several smaller stores.
 template <class V>
+  requires(sizeof(V) <= 16)
 FASTGEMM_INLINE V load_first(const void* from, int64_t bytes) {
-  V v{};
-  copy_short<sizeof(V) / 2>(reinterpret_cast<char*>(&v), static_cast<const char*>(from), bytes);
-  return v;
+  using Pair = uint64_t __attribute__((vector_size(16)));
+  const char* const first = static_cast<const char*>(from);
+  if constexpr (sizeof(V) == 8) {
+    return V(load_short(first, bytes));
+  } else {
+    return V(Pair{load_short(first, bytes), bytes > 8 ? load_short(first + 8, bytes - 8) : 0});
+  }
 }
 
 template <class V>

@@ -10,7 +10,7 @@ namespace {
 
 template <int kRows, class Words, class T>
 struct DotTile {
-  Vec sums[kRows * kDotCols];
+  Vec sums[kRows][kDotCols];
 
   // One vector of each row and column; `count` elements of them exist.
   FASTGEMM_INLINE void step(const WordRows& a, const T* const (&b)[kDotCols], int64_t word,
@@ -21,26 +21,17 @@ struct DotTile {
     const auto col = [&](int j) __attribute__((always_inline)) {
       return Words::along(b[j] + word * Words::kDepth, count);
     };
-    // The shorter side of the tile waits in registers while the other passes through one.
-    constexpr bool kHoldRows = kRows < kDotCols;
-    constexpr int kHeld = kHoldRows ? kRows : kDotCols, kPassing = kHoldRows ? kDotCols : kRows;
-    Vec held[kHeld];
-    FASTGEMM_UNROLL for (int h = 0; h < kHeld; ++h)
-      held[h] = kHoldRows ? row(h) : col(h);
-    FASTGEMM_UNROLL for (int p = 0; p < kPassing; ++p) {
-      const Vec passing = kHoldRows ? col(p) : row(p);
-      FASTGEMM_UNROLL for (int h = 0; h < kHeld; ++h) {
-        Vec& sum = sums[kHoldRows ? h * kDotCols + p : p * kDotCols + h];
-        sum = Words::multiply_add(held[h], passing, sum);
-      }
-    }
+    multiply_pairs<Words>(sums, row, col);
   }
 
   template <int kFirstRow = 0>
   FASTGEMM_INLINE void flush(float* to, int64_t stride, bool accumulate) const {
     using Quad = float __attribute__((vector_size(16)));
     constexpr int kGroupRows = std::min(kLanes / kDotCols, kRows - kFirstRow);
-    const Vec totals = sum_each<kGroupRows * kDotCols>(sums + kFirstRow * kDotCols);
+    Vec group[kGroupRows * kDotCols];
+    FASTGEMM_UNROLL for (int i = 0; i < kGroupRows * kDotCols; ++i)
+      group[i] = sums[kFirstRow + i / kDotCols][i % kDotCols];
+    const Vec totals = sum_each<kGroupRows * kDotCols>(group);
     FASTGEMM_UNROLL for (int i = 0; i < kGroupRows; ++i) {
       float* line = to + (kFirstRow + i) * stride;
       const Quad quad = load_bits<Quad>(reinterpret_cast<const float*>(&totals) + i * kDotCols);
@@ -51,11 +42,10 @@ struct DotTile {
   }
 };
 
-// One strip against a whole panel. kAlone: it is the only strip, so memory sets the pace, and the
-// best prefetch is one beside each load, `lead` elements ahead.
-template <int kRows, class Words, class T, bool kAlone>
-FASTGEMM_NOINLINE void dot_strip(WordRows a, const Lines& b, const SumTile& sums, bool accumulate,
-                                 int64_t lead, Prefetcher& ahead) {
+// One strip against a whole panel. The lanes are added up after every `chain` words.
+template <int kRows, class Words, class T>
+FASTGEMM_NOINLINE void dot_strip(WordRows a, const Lines& b, int64_t chain, const SumTile& sums,
+                                 bool accumulate, const RunStream<kDotCols>& stream) {
   constexpr int64_t kRun = kLanes * Words::kDepth;
   const int64_t whole = b.depth / kRun * kLanes, rest = b.depth % kRun;
   for (int64_t col = 0; col < b.count; col += kDotCols) {
@@ -64,19 +54,16 @@ FASTGEMM_NOINLINE void dot_strip(WordRows a, const Lines& b, const SumTile& sums
       lines[j] = static_cast<const T*>(b.matrix.data) +
                  std::min(col + j, b.count - 1) * b.matrix.row_stride;
     }
-    DotTile<kRows, Words, T> tile{};
-    for (int64_t word = 0; word < whole;) {
-      if constexpr (!kAlone) ahead.advance();
-      const int64_t end = kAlone ? whole : std::min(word + kStepsPerPrefetch * kLanes, whole);
-      do {
-        FASTGEMM_UNROLL for (int j = 0; j < kDotCols; ++j) {
-          if constexpr (kAlone) prefetch(lines[j] + word * Words::kDepth, lead);
-        }
+    RunStream ahead = stream.group(col / kDotCols);
+    for (int64_t first = 0; first * Words::kDepth < b.depth; first += chain) {
+      DotTile<kRows, Words, T> tile{};
+      for (int64_t word = first, end = std::min(first + chain, whole); word < end; word += kLanes) {
+        ahead.advance();
         tile.step(a, lines, word, kRun);
-      } while ((word += kLanes) < end);
+      }
+      if (rest && first + chain > whole) tile.step(a, lines, whole, rest);
+      tile.flush(sums.at(0, col), sums.stride, accumulate || first > 0);
     }
-    if (rest) tile.step(a, lines, whole, rest);
-    tile.flush(sums.at(0, col), sums.stride, accumulate);
   }
 }
 
@@ -85,42 +72,37 @@ class DotRoute {
  public:
   static constexpr int kStripRows = kGeometry.dot_rows, kRowUnit = 1;
 
-  DotRoute(const Plan& plan, const Task&) : pack_a_(plan.pack_a) {}
+  DotRoute(const Plan& plan, const Task&) : plan_(plan) {}
 
   void load_a(const Panel&, const Lines& lines) {
-    a_ = rows_as_words<Words>(lines, Slot::a, pack_a_);
+    a_ = rows_as_words<Words>(lines, Slot::a, plan_.pack_a);
   }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     b_ = panel.lines();
-    if (strips == 1) {
-      const int64_t tile_bytes = kDotCols * panel.depth * size_of(b_.matrix.dtype);
-      lead_ = ceil_div(kLeadBytes, tile_bytes) * kDotCols * b_.matrix.row_stride;
-      return;
-    }
-    lead_ = 0;
-    const int64_t calls =
-        std::max<int64_t>(ceil_div(panel.depth / (kLanes * Words::kDepth), kStepsPerPrefetch), 1);
-    ahead_ = Prefetcher::of(next.lines(), strips * ceil_div(panel.cols, kDotCols) * calls);
+    ahead_ = {b_,
+              next.lines(),
+              plan_.mc,
+              strips,
+              panel.depth,
+              b_.matrix.row_stride,
+              kLanes * Words::kDepth};
   }
 
   void multiply(int64_t row, const SumTile& sums, bool accumulate) {
     Words::with_source(b_.matrix.dtype, [&](auto type) {
       with_count<kStripRows>(sums.rows, [&](auto count) {
-        using T = decltype(type);
-        const auto strip =
-            lead_ ? dot_strip<count(), Words, T, true> : dot_strip<count(), Words, T, false>;
-        strip(a_.from(row), b_, sums, accumulate, lead_, ahead_);
+        dot_strip<count(), Words, decltype(type)>(a_.from(row), b_, plan_.chain, sums, accumulate,
+                                                  ahead_.take_strip());
       });
     });
   }
 
  private:
-  bool pack_a_;
+  const Plan& plan_;
   WordRows a_{};
   Lines b_{};
-  int64_t lead_ = 0;
-  Prefetcher ahead_;
+  RunStream<kDotCols> ahead_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ class Int16Route {
 
   Int16Route(const Plan& plan, const Task& task)
       : counts_(*task.counts),
-        stored_(task.problems->int16_weight),
+        stored_(task.problems[0].int16_weight && task.problems[0].panels == Panels::none),
         stride_(padded_stride(plan.kc / 2)),
         words_(scratch<Word>(Slot::a, plan.mc * stride_)),
         scales_(scratch<float>(Slot::a_scales, plan.mc * kMostBlocks)),
@@ -34,7 +34,7 @@ class Int16Route {
     }
     for (int64_t first = 0; first < lines.count; first += kLanes) {
       const int64_t count = std::min<int64_t>(kLanes, lines.count - first);
-      const WordRows rows = rows_as_words<Fp32Words>(lines.slice(first, count), Slot::exact_a);
+      const WordRows rows = rows_as_words<Fp32Words>(lines.slice(first, count), Slot::plain_a);
       for (int64_t i = 0; i < count; ++i) load_row(first + i, rows.from(i).data);
     }
   }
@@ -42,13 +42,11 @@ class Int16Route {
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     panel_ = panel;
     fast_ = {.words = ceil_div(panel.depth, 2), .chain = kScaleBlock / 2};
-    const int64_t calls = strips * prefetch_calls(fast_);
     if (stored_) {
-      point_at_stored(next, calls);
-      fast_.lead = strips == 1 ? kLeadBytes / kOuterVectors / sizeof(Word) : 0;
+      point_at_stored(next, strips);
     } else {
       round_panel();
-      ahead_ = Prefetcher::of(next.lines(), calls);
+      ahead_ = prefetcher_for(next, strips * prefetch_calls(fast_));
     }
     all_pass_ = keeps_bound(all_rows_, cols_, panel.depth);
     refused_rows_ = 0;
@@ -86,26 +84,26 @@ class Int16Route {
     all_rows_.merge(*new (summaries_ + row) Summary(summary));
   }
 
-  // Element k of one vector of the panel's columns, as the exact path sees it.
-  FASTGEMM_INLINE Vec exact_b(uint64_t k, int64_t vector) const {
-    if (!stored_) return load(exact_.b + vector * exact_.b_vector + k * kLanes);
-    const Ints pair = load_bits<Ints>(fast_.b + vector * fast_.b_vector + k / 2 * fast_.b_step);
-    const Vec scale =
-        load(fast_.b_scales + vector * fast_.b_scale_vector + k / kScaleBlock * fast_.b_scale_step);
-    const Vec value = __builtin_convertvector((k % 2 ? pair : pair << 16) >> 16, Vec) * scale;
-    return balance_ ? value * balance_[k] : value;
-  }
-
   void add_outliers(const Outliers& outliers, float* sums) const {
-    for (int64_t vector = 0; vector * kLanes < panel_.cols; ++vector) {
+    for (int64_t col = 0; col < panel_.cols; col += kLanes) {
       Vec total{};
-      for (int i = 0; i < outliers.count; ++i)
-        total = fma(splat(outliers.values[i]), exact_b(outliers.places[i], vector), total);
-      store(sums + vector * kLanes, load(sums + vector * kLanes) + total);
+      const auto add = [&](auto b_at) __attribute__((always_inline)) {
+        for (int i = 0; i < outliers.count; ++i)
+          total = fma(splat(outliers.values[i]), b_at(outliers.places[i]), total);
+      };
+      if (stored_) {
+        const Int16Features features(Int16Weight(panel_.problem->int16_weight), panel_.col + col);
+        add([&](int64_t k) { return features.at(panel_.k + k); });
+      } else {
+        add([&](int64_t k) {
+          return load(exact_.b + col / kLanes * exact_.b_vector + k * kLanes);
+        });
+      }
+      store(sums + col, load(sums + col) + total);
     }
   }
 
-  void point_at_stored(const Panel& next, int64_t calls) {
+  void point_at_stored(const Panel& next, int64_t strips) {
     const Int16Weight weight(panel_.problem->int16_weight);
     const int64_t group = panel_.col / kGroup, member = panel_.col % kGroup;
     const int64_t group_words = (weight.values(1) - weight.values(0)) / 2;
@@ -121,12 +119,15 @@ class Int16Route {
     for (int64_t i = 0; i < ceil_div(panel_.cols, kGroup); ++i)
       cols_.spread.merge(weight.spreads(group + i)[chunk]);
     exact_.b = nullptr;
-    ahead_ = {weight.values(next.col / kGroup) + next.k * kGroup, ceil_div(next.cols, kGroup),
-              ceil_div(next.depth, 2) * kGroup * 4, group_words * 4, calls};
+    constexpr int64_t kStepBytes = kGroup * sizeof(Word);  // in each group
+    const int64_t next_words = next.cols > 0 ? ceil_div(next.depth, 2) : 0;
+    stream_ = strips == 1 ? Stream::leading(fast_.b, kLeadBytes / kOuterVectors, kStepBytes)
+                          : Stream::over(weight.values(next.col / kGroup) + next.k * kGroup,
+                                         next_words * kStepBytes, strips * fast_.words);
   }
 
   void round_panel() {
-    exact_ = packed_panel<Fp32Words>(panel_.lines(), kScaleBlock);
+    exact_ = packed_panel<Fp32Words>(panel_, kScaleBlock);
     // Once the guard has refused most rows, the next panels of this block would fare no better.
     cols_ = {.finite = refused_rows_ * 4 <= a_.count * 3};
     if (!cols_.finite) return;
@@ -149,7 +150,11 @@ class Int16Route {
   void multiply_fast(int64_t row, const SumTile& tile, bool accumulate) {
     fast_.a = {words_ + row * stride_, stride_};
     fast_.a_scales = scales_ + row * kMostBlocks;
-    outer_strip<Int16Words<kVnni>>(fast_, tile, accumulate, ahead_);
+    if (stored_) {
+      outer_strip<Int16Words<kVnni>>(fast_, tile, accumulate, stream_);
+    } else {
+      outer_strip<Int16Words<kVnni>>(fast_, tile, accumulate, ahead_);
+    }
     for (int64_t i = 0; i < tile.rows; ++i) {
       if (outliers_[row + i].count) add_outliers(outliers_[row + i], tile.at(i, 0));
     }
@@ -157,21 +162,8 @@ class Int16Route {
   }
 
   void multiply_exact(int64_t row, const SumTile& tile, bool accumulate) {
-    if (!exact_.b) {
-      const int64_t slab_size = slab_words(panel_.depth);
-      float* decoded = scratch<float>(Slot::b, slab_size * kOuterVectors);
-      for (int64_t vector = 0; vector * kLanes < panel_.cols; ++vector) {
-        float* const slab = decoded + vector * slab_size;
-        for (uint64_t pair = 0, depth = panel_.depth; 2 * pair < depth; ++pair) {
-          const Vec even = exact_b(2 * pair, vector),
-                    odd = 2 * pair + 1 < depth ? exact_b(2 * pair + 1, vector) : Vec{};
-          store(slab + 2 * pair * kLanes, even);
-          store(slab + (2 * pair + 1) * kLanes, odd);
-        }
-      }
-      exact_ = {{}, decoded, kLanes, slab_size, panel_.depth, kScaleBlock};
-    }
-    exact_.a = rows_as_words<Fp32Words>(a_.slice(row, tile.rows), Slot::exact_a);
+    if (!exact_.b) exact_ = packed_panel<Fp32Words>(panel_, kScaleBlock);
+    exact_.a = rows_as_words<Fp32Words>(a_.slice(row, tile.rows), Slot::plain_a);
     outer_strip<Fp32Words>(exact_, tile, accumulate, ahead_);
     refused_rows_ += tile.rows;
     counts_.exact += tile.rows * tile.cols * panel_.depth;
@@ -190,12 +182,13 @@ class Int16Route {
   Summary all_rows_;
   // The panel of B.
   Panel panel_{};
-  OuterOperands fast_{}, exact_{};
+  OuterOperands<> fast_{}, exact_{};
   alignas(64) float b_scales_[kOuterCols * kMostBlocks];
   Summary cols_;
   bool all_pass_ = false;
   int64_t refused_rows_ = 0;
   Prefetcher ahead_;
+  Stream stream_;
 };
 
 }  // namespace

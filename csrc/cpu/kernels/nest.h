@@ -8,35 +8,29 @@
 //   load_b(panel, next, strips)  prepares a panel of B for `strips` calls of multiply()
 //   multiply(row, tile, accumulate)
 //                                sets or adds to the sums of the strip that starts at `row`
+// or, in place of the last two:
+//   store_panel(panel, rows)     writes that part of the output itself
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/panel.h"
 
 namespace fastgemm::cpu {
 namespace {
 
-struct Panel {
-  const Problem* problem;
-  int64_t batch_index;
-  int64_t col, cols;  // no columns: there is no such panel
-  int64_t k, depth;
-  Range block;  // the columns that the nest sweeps before it moves on along K
-
-  Lines lines() const { return {problem->b.from(batch_index, k, col).transposed(), cols, depth}; }
-};
-
 // Walks the panels of one problem in the order of the nest, so that the next one is always known.
 class PanelWalk {
  public:
-  PanelWalk(const Plan& plan, const Task& task, const Problem& problem)
+  PanelWalk(const Plan& plan, const Task& task, const Problem& problem, int64_t batch_index)
       : width_(plan.panel),
         nc_(plan.nc),
         kc_(plan.kc),
         depth_(task.depth),
-        cols_(split(problem.n, plan.col_parts, task.col_part, plan.col_unit)) {
+        cols_(plan.col_parts == 1
+                  ? Range{0, problem.n}
+                  : split(problem.n, plan.col_parts, task.col_part, plan.col_unit)) {
     panel_.problem = &problem;
-    panel_.batch_index = task.batch_index;
+    panel_.batch_index = batch_index;
     start_block(cols_.begin);
     measure();
   }
@@ -44,7 +38,7 @@ class PanelWalk {
   const Panel& panel() const { return panel_; }
 
   void advance() {
-    panel_.col += width_;
+    panel_.col += panel_.cols;
     if (panel_.col >= panel_.block.end) {
       panel_.col = panel_.block.begin;
       panel_.k += kc_;
@@ -60,7 +54,10 @@ class PanelWalk {
     panel_.k = depth_.begin;
   }
   void measure() {
-    panel_.cols = std::min(width_, panel_.block.end - panel_.col);
+    // A thread's columns may start within a stored panel. Ours then get back in step with those.
+    const bool stored = panel_.problem->panels == Panels::of_columns;
+    const int64_t start = stored ? panel_.col % std::min(width_, kStoredPanel) : 0;
+    panel_.cols = std::min(width_ - start, panel_.block.end - panel_.col);
     panel_.depth = std::min(kc_, depth_.end - panel_.k);
   }
 
@@ -69,71 +66,94 @@ class PanelWalk {
   Panel panel_;
 };
 
-// The part of `matrix`, if there is one, that the epilogue of this tile will touch.
-FASTGEMM_INLINE void prefetch_beside(const Matrix& matrix, int64_t batch_index, int64_t row,
-                                     int64_t col, const SumTile& tile) {
-  if (!matrix.data || matrix.col_stride != 1) return;
-  const int64_t bytes = tile.cols * size_of(matrix.dtype);
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    const char* const line = static_cast<const char*>(matrix.from(batch_index, row + i, col).data);
-    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(line + byte);
+// Strips are nearly equal, 32 = 6 + 6 + 5 + 5 + 5 + 5, since a short one runs slowly.
+template <class Route>
+struct Strips {
+  explicit Strips(Range rows)
+      : rows(rows),
+        count(ceil_div(rows.size(), Route::kStripRows)),
+        height(ceil_div(rows.size(), Route::kRowUnit) / count),
+        taller(ceil_div(rows.size(), Route::kRowUnit) % count) {}
+
+  int64_t rows_of(int64_t strip, int64_t row) const {
+    return std::min((height + (strip < taller)) * Route::kRowUnit, rows.size() - row);
   }
-}
+
+  Range rows;
+  int64_t count, height, taller;
+};
 
 template <class Route>
-FASTGEMM_NOINLINE void run_nest(const Plan& plan, const Task& task) {
-  constexpr int64_t kUnit = Route::kRowUnit;
-  Route route(plan, task);
-  // With one K block a tile is finished at once, so all tiles use the same sums.
-  const bool keeps_sums = task.depth.size() > plan.kc;
-  float* const sums =
-      scratch<float>(Slot::sums, keeps_sums ? plan.mc * plan.nc : Route::kStripRows * plan.panel);
+class Nest {
+ public:
+  Nest(const Plan& plan, const Task& task)
+      : plan_(plan),
+        task_(task),
+        route_(plan, task),
+        keeps_sums_(task.depth.size() > plan.kc),
+        sums_(scratch<float>(Slot::sums,
+                             keeps_sums_ ? plan.mc * plan.nc : Route::kStripRows * plan.panel)) {}
 
-  for (int64_t first_row = task.rows.begin; first_row < task.rows.end; first_row += plan.mc) {
-    const int64_t rows = std::min(plan.mc, task.rows.end - first_row);
-    // Strips are nearly equal, 32 = 6 + 6 + 5 + 5 + 5 + 5, since a short one runs slowly.
-    const int64_t strips = ceil_div(rows, Route::kStripRows), units = ceil_div(rows, kUnit);
-    const int64_t height = units / strips, taller = units % strips;
+  void run() {
+    for (int64_t row = task_.rows.begin; row < task_.rows.end; row += plan_.mc) {
+      const Strips<Route> strips({row, std::min(row + plan_.mc, task_.rows.end)});
+      for (int64_t entry = task_.batch.begin; entry < task_.batch.end; ++entry)
+        run_block(strips, entry);
+    }
+  }
+
+ private:
+  void run_block(const Strips<Route>& strips, int64_t batch_index) {
     int64_t loaded_k = -1;
-    for (int64_t index = 0; index < task.problem_count; ++index) {
-      const Problem& problem = task.problems[index];
-      for (PanelWalk walk(plan, task, problem); walk.panel().cols > 0;) {
+    for (const Problem& problem : task_.problems) {
+      for (PanelWalk walk(plan_, task_, problem, batch_index); walk.panel().cols > 0;) {
         const Panel panel = walk.panel();
-        float* const panel_sums = sums + (keeps_sums ? (panel.col - panel.block.begin) * rows : 0);
         walk.advance();
-        if (loaded_k != panel.k) {
-          loaded_k = panel.k;
-          route.load_a(panel,
-                       {problem.a.from(task.batch_index, first_row, panel.k), rows, panel.depth});
+        if (std::exchange(loaded_k, panel.k) != panel.k) {
+          route_.load_a(panel, {problem.a.from(batch_index, strips.rows.begin, panel.k),
+                                strips.rows.size(), panel.depth});
         }
-        route.load_b(panel, walk.panel(), strips);
-        const bool is_last = panel.k + panel.depth == task.depth.end;
-        // A large output is not in cache, and a narrow panel of it is no stream for the hardware.
-        const bool fetches_output = is_last && rows > 48 && panel.cols == 64;
-        const bool in_output = !keeps_sums && output_can_hold_sums(problem, panel.cols);
-        for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
-          const int64_t strip_rows = std::min((height + (strip < taller)) * kUnit, rows - row);
-          SumTile tile{panel_sums + (keeps_sums ? row * plan.panel : 0), plan.panel, strip_rows,
-                       panel.cols};
-          if (in_output) {
-            tile.sums = static_cast<float*>(
-                problem.out.from(task.batch_index, first_row + row, panel.col).data);
-            tile.stride = problem.out.row_stride;
-          }
-          if (fetches_output) {
-            prefetch_beside(problem.out, task.batch_index, first_row + row, panel.col, tile);
-            prefetch_beside(problem.epilogue.residual, task.batch_index, first_row + row, panel.col,
-                            tile);
-          }
-          route.multiply(row, tile, panel.k > task.depth.begin);
-          if (is_last) {
-            store_tile(problem, task.batch_index, first_row + row, panel.col, tile);
-          }
-          row += strip_rows;
+        if constexpr (requires { &Route::store_panel; }) {
+          route_.store_panel(panel, strips.rows);
+        } else {
+          route_.load_b(panel, walk.panel(), strips.count);
+          run_panel(strips, panel);
         }
       }
     }
   }
+
+  void run_panel(const Strips<Route>& strips, const Panel& panel) {
+    const Problem& problem = *panel.problem;
+    const bool is_last = panel.k + panel.depth == task_.depth.end;
+    const Finisher finisher(problem, panel.batch_index, strips.rows.begin, panel.col,
+                            plan_.bf16_pairs);
+    SumTile tile{sums_, round_up(panel.cols, kLanes), 0, panel.cols};
+    const bool in_output = !keeps_sums_ && output_can_hold_sums(problem, panel.cols, plan_.route);
+    if (keeps_sums_) tile.sums += (panel.col - panel.block.begin) * strips.rows.size();
+    if (in_output)
+      tile = {static_cast<float*>(finisher.out().data), problem.out.row_stride, 0, panel.cols,
+              false};
+    for (int64_t strip = 0, row = 0; strip < strips.count; ++strip, row += tile.rows) {
+      tile.rows = strips.rows_of(strip, row);
+      if (is_last && plan_.prefetch_output) finisher.prefetch(row, tile);
+      route_.multiply(row, tile, panel.k > task_.depth.begin);
+      if (is_last) finisher.store(row, tile);
+      if (keeps_sums_ || in_output) tile.sums += tile.rows * tile.stride;
+    }
+  }
+
+  const Plan& plan_;
+  const Task& task_;
+  Route route_;
+  // With one K block a tile is finished at once, so all tiles use the same sums.
+  const bool keeps_sums_;
+  float* const sums_;
+};
+
+template <class Route>
+FASTGEMM_NOINLINE void run_nest(const Plan& plan, const Task& task) {
+  Nest<Route>(plan, task).run();
 }
 
 }  // namespace

@@ -1,20 +1,10 @@
-// The route that runs the outer-product kernel in floating point.
+// The routes that run the outer-product kernel in floating point.
 #pragma once
 
 #include "cpu/kernels/nest.h"
-#include "cpu/kernels/outer_tile.h"
 
 namespace fastgemm::cpu {
 namespace {
-
-template <class Words>
-OuterOperands packed_panel(const Lines& lines, int64_t chain, bool lane_order = false) {
-  const int64_t words = ceil_div(lines.depth, Words::kDepth), padded = round_up(words, kLanes);
-  Word* packed = scratch<Word>(Slot::b, slab_words(words) * ceil_div(lines.count, kLanes));
-  pack_panel<Words>(lines, packed, lane_order);
-  if (lane_order) return {{}, packed, kLanes, slab_words(words), padded, padded / kLanes, true};
-  return {{}, packed, kLanes, slab_words(words), words, chain};
-}
 
 // Packs each panel of B, which then stays in L2 while all the strips of A pass by.
 template <class Words>
@@ -31,14 +21,21 @@ class OuterRoute {
     }
     const int64_t stride = padded_stride(lines.depth);
     Word* packed = scratch<Word>(Slot::a, lines.count * stride);
-    pack_lines_in_lane_order(lines, packed, stride);
+    Lines rows = lines;
+    if (!lines.contiguous()) {  // two transpositions beat gathering single elements
+      const WordRows copy = rows_as_words<Fp32Words>(lines, Slot::plain_a);
+      rows.matrix = {const_cast<Word*>(copy.data), Dtype::f32, 0, copy.stride, 1};
+    }
+    pack_lines_in_lane_order(rows, packed, stride);
     a_ = {packed, stride};
   }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
-    operands_ = packed_panel<Words>(panel.lines(), plan_.chain, plan_.lane_order);
-    ahead_ = Prefetcher::of(next.lines(),
-                            strips * ceil_div(panel.cols, kOuterCols) * prefetch_calls(operands_));
+    operands_ = packed_panel<Words>(panel, plan_.chain, plan_.lane_order);
+    ahead_ = {};
+    if (next.cols == 0) return;
+    ahead_ =
+        prefetcher_for(next, strips * ceil_div(panel.cols, kOuterCols) * prefetch_calls(operands_));
   }
 
   void multiply(int64_t row, const SumTile& tile, bool accumulate) {
@@ -50,8 +47,45 @@ class OuterRoute {
   const Plan& plan_;
   WordRows a_{};
 
-  OuterOperands operands_{};
+  OuterOperands<> operands_{};
   Prefetcher ahead_;
+};
+
+// The same sums on the stored panels of an fp16 weight, which are widened in registers.
+class StoredPanelRoute {
+ public:
+  static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
+
+  StoredPanelRoute(const Plan& plan, const Task&) : plan_(plan) {}
+
+  void load_a(const Panel&, const Lines& lines) { a_ = rows_as_words<Fp32Words>(lines, Slot::a); }
+
+  void load_b(const Panel& panel, const Panel& next, int64_t strips) {
+    panel_ = panel;
+    const int vectors = tile_vectors<F16>(std::min<int64_t>(plan_.mc, kStripRows));
+    const int64_t passes = strips * ceil_div(panel.cols, vectors * kLanes);
+    // A panel that spans several stored ones has all of K, so it too is contiguous.
+    const int64_t next_bytes = ceil_div(next.cols, kStoredPanel) * next.depth * kStoredStepBytes;
+    ahead_ = passes <= ceil_div(panel.cols, kStoredPanel)
+                 ? Stream::leading(panel.lines().matrix.data, kLeadBytes, kStoredStepBytes)
+                 : Stream::over(next.lines().matrix.data, next_bytes, passes * panel.depth);
+  }
+
+  void multiply(int64_t row, const SumTile& tile, bool accumulate) {
+    OuterOperands<F16> operands{a_.from(row), nullptr,      kStoredPanel,
+                                kLanes,       panel_.depth, plan_.chain};
+    panel_.each_piece([&](const Panel& piece) {
+      operands.b = static_cast<const F16*>(piece.lines().matrix.data);
+      const SumTile part{tile.at(0, piece.col - panel_.col), tile.stride, tile.rows, piece.cols};
+      outer_strip<Fp32Words>(operands, part, accumulate, ahead_);
+    });
+  }
+
+ private:
+  const Plan& plan_;
+  WordRows a_{};
+  Panel panel_{};
+  Stream ahead_;
 };
 
 }  // namespace

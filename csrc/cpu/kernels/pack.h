@@ -78,7 +78,8 @@ class Reader {
                                   int word_step) const {
     const int64_t last_line = line + (kLanes - 1) * line_step,
                   last_word = word + (kLanes - 1) * word_step;
-    if (stride_ != 1 || last_line >= count_ || last_word * Words::kDepth + kRun > depth_) {
+    const bool ragged = last_word * Words::kDepth + kRun > depth_;
+    if (stride_ != 1 || last_line >= count_ || (ragged && word_step != 0)) {
       Vec edge[kLanes];
       for (int64_t i = 0, lanes = opaque_lanes(); i < lanes; ++i)
         edge[i] = along(line + i * line_step, word + i * word_step);
@@ -88,6 +89,12 @@ class Reader {
     }
     const T* from = at(line, word * Words::kDepth);
     const int64_t step = line_step * line_stride_ + word_step * Words::kDepth;
+    if (ragged) {
+      const int64_t left = static_cast<uint64_t>(depth_) % kRun;
+      FASTGEMM_UNROLL for (int i = 0; i < kLanes; ++i)
+        v[i] = Words::along(from + i * step, left);
+      return;
+    }
     FASTGEMM_UNROLL for (int i = 0; i < kLanes; ++i)
       v[i] = Words::along(from + i * step, kRun);
   }
@@ -163,9 +170,10 @@ constexpr int64_t lane_run(int64_t steps) { return steps | 1; }
 
 // Lines are padded with zeros to whole vectors. The lane order needs contiguous lines.
 template <class Words>
-FASTGEMM_NOINLINE void pack_panel(const Lines& lines, Word* to, bool lane_order) {
+FASTGEMM_NOINLINE void pack_panel(const Lines& lines, Word* to, int64_t slab_size,
+                                  bool lane_order) {
   const int64_t words = ceil_div(lines.depth, Words::kDepth), steps = ceil_div(words, kLanes);
-  const int64_t slabs = ceil_div(lines.count, kLanes), slab_size = slab_words(words);
+  const int64_t slabs = ceil_div(lines.count, kLanes);
   Words::with_source(lines.matrix.dtype, [&](auto type) {
     const Reader<Words, decltype(type)> reader(lines);
     if (lines.adjacent() && !lane_order) {

@@ -2,10 +2,13 @@
 // file.
 #pragma once
 
+#include "cpu/kernels/direct.h"
 #include "cpu/kernels/dot.h"
 #include "cpu/kernels/int16.h"
 #include "cpu/kernels/outer.h"
+#include "cpu/kernels/shallow.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/squares.h"
 #include "cpu/kernels/sweep.h"
 
 namespace fastgemm::cpu {
@@ -20,8 +23,14 @@ void run_route(const Plan& plan, const Task& task) {
       return (plan.bf16_pairs ? run_nest<DotRoute<PairWords>>
                               : run_nest<DotRoute<Fp32Words>>)(plan, task);
     case Route::outer:
+      if (!plan.pack_b) return run_nest<StoredPanelRoute>(plan, task);
       return (plan.bf16_pairs ? run_nest<OuterRoute<PairWords>>
                               : run_nest<OuterRoute<Fp32Words>>)(plan, task);
+    case Route::direct:
+      return run_nest<DirectRoute>(plan, task);
+    case Route::shallow:
+      return (plan.bf16_pairs ? run_nest<ShallowRoute<PairWords>>
+                              : run_nest<ShallowRoute<Fp32Words>>)(plan, task);
     case Route::sweep:
       return run_nest<SweepRoute>(plan, task);
     case Route::int16:

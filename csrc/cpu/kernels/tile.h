@@ -57,9 +57,9 @@ class TileRoute {
 
   TileRoute(const Plan& plan, const Task& task)
       : counts_(*task.counts),
-        strip_words_(block_words(task.problems->a.dtype, plan.kc)),
+        strip_words_(block_words(task.problems[0].a.dtype, plan.kc)),
         a_words_(scratch<Word>(Slot::a, ceil_div(plan.mc, kStripRows) * strip_words_)),
-        b_words_(scratch<Word>(Slot::b_values, block_words(task.problems->b.dtype, plan.kc))),
+        b_words_(scratch<Word>(Slot::b_values, block_words(task.problems[0].b.dtype, plan.kc))),
         strips_(scratch<TileBlock>(Slot::a_summaries, ceil_div(plan.mc, kStripRows))) {}
 
   void load_a(const Panel&, const Lines& lines) {
@@ -79,9 +79,9 @@ class TileRoute {
   }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
-    b_ = panel.lines();
+    b_ = panel;
     ahead_ = Prefetcher::of(next.lines(), panel.cols + strips * strips_->steps);
-    panel_ = pack<false>(b_, b_words_, ahead_);
+    panel_ = pack<false>(panel.lines(), b_words_, ahead_);
     exact_.b = nullptr;
   }
 
@@ -99,7 +99,7 @@ class TileRoute {
                         accumulate ? load(sums) : Vec{}));
       }
     }
-    counts_.fast += out.rows * b_.count * b_.depth;
+    counts_.fast += out.rows * b_.cols * b_.depth;
   }
 
  private:
@@ -123,10 +123,10 @@ class TileRoute {
     if (!exact_.b) exact_ = packed_panel<Fp32Words>(b_, kScaleBlock);
     for (int64_t first = 0; first < out.rows; first += kOuterRows) {
       const int64_t count = std::min<int64_t>(kOuterRows, out.rows - first);
-      exact_.a = rows_as_words<Fp32Words>(a_.slice(row + first, count), Slot::exact_a);
+      exact_.a = rows_as_words<Fp32Words>(a_.slice(row + first, count), Slot::plain_a);
       outer_strip<Fp32Words>(exact_, out.row_slice(first, count), accumulate, ahead_);
     }
-    counts_.exact += out.rows * b_.count * b_.depth;
+    counts_.exact += out.rows * b_.cols * b_.depth;
   }
 
   const TileScope scope_;
@@ -136,8 +136,9 @@ class TileRoute {
   Word* const b_words_;
   TileBlock* const strips_;
   TileBlock panel_{};
-  Lines a_{}, b_{};
-  OuterOperands exact_{};
+  Lines a_{};
+  Panel b_{};
+  OuterOperands<> exact_{};
   Prefetcher ahead_;
 };
 

@@ -135,13 +135,13 @@ struct TileBlock {
   int64_t half_words() const { return steps * step_words(); }
 };
 
-// Calls ahead.advance once for each line. Slot::exact_a holds lines that are not contiguous.
+// Calls ahead.advance once for each line. Slot::plain_a holds lines that are not contiguous.
 template <class Encoding>
 FASTGEMM_NOINLINE TileBlock pack_tiles(Lines lines, Word* to, Prefetcher& ahead) {
   using Words = typename Encoding::Words;
   constexpr int64_t kRun = Encoding::kFormat.depth, kTerms = Encoding::kFormat.terms;
   if (!lines.contiguous()) {
-    const WordRows rows = rows_as_words<Words>(lines, Slot::exact_a);
+    const WordRows rows = rows_as_words<Words>(lines, Slot::plain_a);
     lines.matrix = {const_cast<Word*>(rows.data), Words::kNative, 0, rows.stride * Words::kDepth,
                     1};
   }

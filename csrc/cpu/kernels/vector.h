@@ -26,6 +26,13 @@ FASTGEMM_INLINE void with_count(int64_t count, Visitor&& visit) {
   visit(std::integral_constant<int, kMost>{});
 }
 
+// Left to itself, gcc works out all of a tile's addresses before the loop along K and spills them,
+// which costs as much as eight steps.
+template <class T>
+FASTGEMM_INLINE void hide_from_optimizer(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 FASTGEMM_INLINE Vec splat(float value) { return value - Vec{}; }
 FASTGEMM_INLINE Vec abs(Vec v) { return Vec(Ints(v) & 0x7fffffff); }
 
@@ -77,9 +84,15 @@ FASTGEMM_INLINE Vec load(const T* from, int64_t count, int64_t stride = 1) {
   return decode(T{}, load_run<Raw<T>>(from, count, stride));
 }
 
-template <class T>
-FASTGEMM_INLINE void store(T* to, Vec v, int64_t count = kLanes, int64_t stride = 1) {
-  const Raw<T> raw = encode(T{}, v);
+// kBf16Instructions: the processor may round to bf16 itself.
+template <bool kBf16Instructions = false, class T, class V>
+FASTGEMM_INLINE void store(T* to, V v, int64_t count = kLanes, int64_t stride = 1) {
+  Raw<T> raw;
+  if constexpr (kBf16Instructions && std::is_same_v<T, Bf16>) {
+    raw = to_bf16(v);
+  } else {
+    raw = encode(T{}, v);
+  }
   if (std::is_same_v<T, float> && stride == 1 && count >= kLanes) {
     // After a memcpy the compiler would reload every pointer and size that it holds in memory.
     typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(4)));

@@ -63,8 +63,30 @@ struct Int16Words {
   }
 };
 
+// sums[i][j] += row(i) * col(j). The shorter side of the tile waits in registers while the other
+// passes through one.
+template <class Words, int kRows, int kCols, class Row, class Col>
+FASTGEMM_INLINE void multiply_pairs(typename Words::Sum (&sums)[kRows][kCols], Row row, Col col) {
+  constexpr bool kHoldRows = kRows < kCols;
+  constexpr int kHeld = kHoldRows ? kRows : kCols, kPassing = kHoldRows ? kCols : kRows;
+  Vec held[kHeld];
+  FASTGEMM_UNROLL for (int h = 0; h < kHeld; ++h)
+    held[h] = kHoldRows ? row(h) : col(h);
+  FASTGEMM_UNROLL for (int p = 0; p < kPassing; ++p) {
+    const Vec passing = kHoldRows ? col(p) : row(p);
+    FASTGEMM_UNROLL for (int h = 0; h < kHeld; ++h) {
+      auto& sum = sums[kHoldRows ? h : p][kHoldRows ? p : h];
+      sum = Words::multiply_add(held[h], passing, sum);
+    }
+  }
+}
+
 // Packed words are addressed as floats, whatever they hold, and only ever copied as bits.
 using Word = float;
+
+FASTGEMM_INLINE Vec broadcast_word(const Word* word) {
+  return Vec(load_bits<int32_t>(word) + Ints{});
+}
 
 }  // namespace
 }  // namespace fastgemm::cpu
