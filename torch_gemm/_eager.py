@@ -7,28 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
 
 from . import functional
 from ._autograd import Layer, Operand, PackedLayer
 from ._formats import is_packed
 from ._internals import (
     SingleLevelFunction,
-    any_autocast_enabled,
     direct,
+    is_intercepted,
     is_legacy_batched,
-    is_tracing,
-    is_transforming,
 )
 from ._native import ops
 
 _forward = direct(ops._forward.default)
 _backward = direct(ops._backward.default)
-
-
-def is_intercepted() -> bool:
-    """Whether a compiler, a tracer, autocast or a transform has to see the public ops."""
-    return is_compiling() or any_autocast_enabled() or is_transforming() or is_tracing()
 
 
 def run_layer(

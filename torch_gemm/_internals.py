@@ -13,6 +13,7 @@ from torch._C import _functorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.compiler import is_compiling
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -57,9 +58,16 @@ def has_tangent(*args: Any, **kwargs: Any) -> bool:
     )
 
 
-def is_tracing() -> bool:
-    """Whether calls are being recorded or watched, by make_fx or torch.jit.trace for example."""
-    return dispatch_modes() > 0 or is_jit_tracing()
+def is_intercepted() -> bool:
+    """Whether a compiler, autocast, a transform or a tracer has to see the public ops."""
+    return (
+        is_compiling()
+        or any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or functorch_active()
+        or dispatch_modes() > 0
+        or is_jit_tracing()
+    )
 
 
 class KernelFunction(SingleLevelFunction):

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._eager import is_intercepted, run_layer
+from ._eager import run_layer
 from ._formats import slice_rows
-from ._internals import check_attention_shapes
+from ._internals import check_attention_shapes, is_intercepted
 from ._native import ops
 from .layers import Converted, project
 from .weights import FrozenWeight

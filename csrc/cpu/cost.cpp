@@ -138,14 +138,6 @@ double part_cost(const Shape& shape, const Machine& machine, const Part& part, c
 
 }  // namespace
 
-Part largest_part(const Shape& shape, const Plan& plan) {
-  const auto largest = [](int64_t size, int64_t parts, int64_t unit) {
-    return std::min(size, ceil_div(ceil_div(size, unit), parts) * unit);
-  };
-  return {largest(shape.m, plan.row_parts, 1), largest(shape.n, plan.col_parts, plan.col_unit),
-          largest(shape.k, plan.depth_parts, kDepthUnit)};
-}
-
 double estimate_cycles(const Shape& shape, const Machine& machine, const Plan& plan) {
   const int64_t tasks = shape.batch * plan.row_parts * plan.col_parts * plan.depth_parts;
   double cycles =

@@ -8,13 +8,6 @@ namespace fastgemm::cpu {
 // Starting and joining threads, in cycles.
 constexpr double kWake = 8000;
 
-struct Part {
-  int64_t m, n, k;
-};
-
-// The largest share that the plan's grid gives one task.
-Part largest_part(const Shape& shape, const Plan& plan);
-
 // In cycles of a core that does two vector multiply-adds a cycle.
 double estimate_cycles(const Shape& shape, const Machine& machine, const Plan& plan);
 

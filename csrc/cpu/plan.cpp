@@ -4,6 +4,7 @@
 #include <limits>
 #include <sstream>
 
+#include "cpu/blocking.h"
 #include "cpu/cost.h"
 #include "cpu/int16_weight.h"
 
@@ -13,16 +14,8 @@ namespace {
 // With fewer rows or columns, most of a tile is padding and memory sets the pace anyway.
 constexpr int64_t kFewestTileLines = 8;
 
-// The most KC of the dot kernel, in words: a strip of A stays in L1. The dot kernel adds its lanes
-// up after each K block, so this is part of the order of summation.
-constexpr int64_t kSegment = 1280;
-// Up to here, adding lanes costs many rows more than transposing the weight costs a few.
-constexpr int64_t kShallow = 128;
-// What the outer kernel sums from zero at a time on stored panels, whatever the number of rows.
-constexpr int64_t kPanelChain = 256;
-constexpr int64_t kDotPanelBytes = 128;  // across; this panel and the next then fit in L2
-constexpr int64_t kL1Words = 1 << 13;
-constexpr int64_t kShortPanelWords = 1 << 15;
+// Up to this depth, adding lanes costs many rows more than transposing the weight costs a few.
+constexpr int64_t kDeepestChains = 120;
 // Past this depth, fp32 rounding could use up its share of the "high" bound.
 constexpr int64_t kDeepestInt16 = 1 << 18;
 constexpr int64_t kMostPartialSums = 1 << 20;
@@ -33,11 +26,6 @@ Layout layout_of(const Matrix& matrix, int64_t rows, int64_t cols) {
 
 Layout flipped(const Layout& layout) {
   return {layout.dtype, layout.along_cols, layout.along_rows};
-}
-
-// The block size, at most about `limit`, that cuts `size` into equal multiples of `unit`.
-int64_t even_block(int64_t size, int64_t limit, int64_t unit) {
-  return round_up(ceil_div(size, ceil_div(size, std::max(limit, unit))), unit);
 }
 
 bool is_all_bf16(const Shape& shape) {
@@ -60,95 +48,9 @@ bool fits_shallow(const Shape& shape) {
 
 bool fits_dot(const Shape& shape) { return shape.b.along_cols && shape.k > 8; }
 
-// Whether a row-invariant product sums in the dot kernel's order. That follows from the weight
-// alone.
+// Whether a row-invariant product sums in the dot kernel's order. Only the weight decides that.
 bool takes_lane_order(const Shape& shape) {
-  return fits_dot(shape) && shape.k > std::min(kShallow, kShallow / 16 * shape.n);
-}
-
-// Sets MC, NC and KC. They suit an L2 of 512 KiB or more and keep scratch under 10 MiB a thread.
-void choose_blocking(const Shape& shape, const Geometry& tile, const Part& part, Plan& plan) {
-  const int64_t pair = plan.bf16_pairs ? 2 : 1;
-  const int64_t segment = even_block(part.k, kSegment * pair, 64);
-  int64_t panel = tile.outer_cols, most_rows = 528, most_sums = 1 << 20, row_unit = 1;
-  switch (plan.route) {
-    case Route::dot:
-      panel = kDotPanelBytes / size_of(shape.b.dtype);
-      most_rows = 96;  // A stays in L2
-      // Few rows leave room in L1 for longer runs of B, which memory serves faster.
-      plan.kc = part.m > 2 ? segment : even_block(part.k, 8192 * pair / part.m, segment);
-      if (shape.panels == Panels::of_rows) plan.kc = kStoredPanel;
-      plan.chain = (shape.row_invariant ? segment : plan.kc) / pair;
-      plan.pack_a = part.n > 64;
-      break;
-    case Route::outer:
-      if (shape.panels == Panels::of_columns) {
-        // If one tile covers the panel, nothing is read twice, and B is best read from end to end.
-        const bool one_pass = part.m * kStoredPanel <= tile.outer_rows * tile.outer_cols;
-        panel = kStoredPanel;
-        plan.chain = kPanelChain;
-        plan.kc = even_block(part.k, one_pass && !plan.pack_b ? 16384 : 1024, kPanelChain);
-      } else {
-        plan.kc = plan.lane_order ? segment : even_block(part.k, 768 * pair, kSweepChain);
-        if (!plan.chain) plan.chain = plan.kc;
-      }
-      // When K is short, writing the output is much of the work, and long runs of it are cheaper.
-      if (part.k <= plan.kc || shape.panels != Panels::of_columns) {
-        // Read in place, a panel may take 256 KiB, if there are rows enough to hide its first
-        // fetch.
-        const int64_t words =
-            plan.pack_b ? kShortPanelWords * pair : std::clamp<int64_t>(part.m, 16, 128) * 1024;
-        // Sums that have to be rounded to 16 bits wait in L1.
-        const int64_t widest = shape.out.dtype == Dtype::f32 ? 1024 : 384;
-        panel *= std::clamp<int64_t>(words / panel / std::min(part.k, plan.kc), 1, widest / panel);
-      }
-      break;
-    case Route::sweep:
-      // One panel at a time, all the way along K.
-      panel = kSweepPanel;
-      most_rows = 48;
-      most_sums = 0;
-      plan.kc = kSweepChain;
-      break;
-    case Route::direct:
-      // B's block stays in L1, or nearly.
-      row_unit = tile.outer_rows;
-      plan.kc = even_block(part.k, 2 * kL1Words / std::min<int64_t>(part.n, 64), kSweepChain);
-      if (!plan.chain) plan.chain = std::min<int64_t>(plan.kc, 512);
-      panel = kDirectPanel;
-      break;
-    case Route::shallow:
-      plan.kc = kSweepChain;
-      panel = std::min<int64_t>(kL1Words / 64 / ceil_div(part.k, pair), 16) * 64;
-      break;
-    case Route::int16:
-      plan.kc =
-          shape.has_int16_words() ? guard_chunk(shape.k) : even_block(part.k, 1024, kScaleBlock);
-      break;
-    case Route::tile: {
-      // For few rows, copying B is much of the work, so its panel is kept within L1. For many, long
-      // K blocks save transposing the sums, and A takes half of the 2 MiB L2 that comes with AMX.
-      const bool few_rows = part.m <= 2 * kTileBlock;
-      const auto bytes = [&](const Layout& layout) {
-        const TileFormat format = tile_format(layout.dtype, plan.tf32);
-        return 64 * format.terms / format.depth;
-      };
-      panel = row_unit = kTileBlock;
-      plan.kc = even_block(part.k, (few_rows ? 1024 : 4096) / bytes(shape.b), kTileBlock);
-      most_rows = std::min<int64_t>(512, (1 << 20) / (plan.kc * bytes(shape.a)));
-      if (few_rows) most_sums = 1 << 16;
-      break;
-    }
-  }
-  plan.kc = std::min(plan.kc, round_up(part.k, kScaleBlock));
-
-  plan.panel = panel;
-  plan.mc = even_block(part.m, most_rows, row_unit);
-  // A large output is not in cache, and a narrow panel of it is no stream for the hardware.
-  plan.prefetch_output = plan.mc > 48 && panel == 64;
-  // With one K block no sums are kept from panel to panel, so nothing limits NC.
-  plan.nc =
-      part.k <= plan.kc ? round_up(part.n, panel) : even_block(part.n, most_sums / plan.mc, panel);
+  return fits_dot(shape) && shape.k > std::min(kDeepestChains, 8 * shape.n);
 }
 
 class Search {
@@ -186,9 +88,7 @@ class Search {
     }
     const bool dot_fits = fits_dot(shape);
     if (shape.row_invariant) {
-      // Each order has two
-      // kernels that give the same bits, one for few rows and one for many. They do so either way
-      // round.
+      // The kernels of each order give the same bits, either way round.
       const bool lane_order = takes_lane_order(given);
       plan.lane_order = lane_order;
       plan.chain = lane_order ? 0 : kSweepChain;
@@ -222,10 +122,12 @@ class Search {
 
   void try_grids(const Shape& shape, Plan plan) {
     const Geometry& tile = machine_.kernels->geometry;
-    plan.col_unit = plan.route == Route::dot     ? kDotCols
-                    : plan.route == Route::int16 ? kGroup
-                    : plan.route == Route::tile  ? kTileBlock
-                                                 : tile.lanes;
+    // Two threads never share a cache line of a stored panel.
+    plan.col_unit = shape.panels == Panels::of_columns ? kStoredPanel / 2
+                    : plan.route == Route::dot         ? kDotCols
+                    : plan.route == Route::int16       ? kGroup
+                    : plan.route == Route::tile        ? kTileBlock
+                                                       : tile.lanes;
     if (try_grid(shape, plan, 1) < kWake) return;
     const int64_t col_units = ceil_div(shape.n, plan.col_unit),
                   depth_units = ceil_div(shape.k, kDepthUnit);
@@ -262,7 +164,7 @@ class Search {
   double try_grid(const Shape& shape, Plan plan, int64_t threads) {
     const int64_t tasks = shape.batch * plan.row_parts * plan.col_parts * plan.depth_parts;
     plan.workers = std::min(threads, tasks);
-    choose_blocking(shape, machine_.kernels->geometry, largest_part(shape, plan), plan);
+    choose_blocking(shape, machine_.kernels->geometry, plan);
     const double cost = estimate_cycles(shape, machine_, plan);
     if (cost < best_cost_) {
       best_cost_ = cost;
@@ -303,6 +205,14 @@ Shape Shape::transposed() const {
   swapped.out = flipped(out);
   swapped.only_bias = bare;
   return swapped;
+}
+
+Part largest_part(const Shape& shape, const Plan& plan) {
+  const auto largest = [](int64_t size, int64_t parts, int64_t unit) {
+    return std::min(size, ceil_div(ceil_div(size, unit), parts) * unit);
+  };
+  return {largest(shape.m, plan.row_parts, 1), largest(shape.n, plan.col_parts, plan.col_unit),
+          largest(shape.k, plan.depth_parts, kDepthUnit)};
 }
 
 Plan make_plan(const Shape& shape, const Machine& machine) {

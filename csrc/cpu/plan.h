@@ -66,6 +66,13 @@ struct Plan {
 
 constexpr int64_t kDepthUnit = 256;  // depth parts start at multiples of this
 
+struct Part {
+  int64_t m, n, k;
+};
+
+// The largest share that the plan's grid gives one task.
+Part largest_part(const Shape& shape, const Plan& plan);
+
 // All of m, n and k must be positive.
 Plan make_plan(const Shape& shape, const Machine& machine);
 std::string describe(const Plan& plan);
