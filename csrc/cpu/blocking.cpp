@@ -47,7 +47,8 @@ Limits block_outer(const Shape& shape, const Geometry& tile, const Part& part, P
     const bool one_pass = part.m * kStoredPanel <= tile.outer_rows * tile.outer_cols;
     plan.panel = kStoredPanel;
     plan.chain = kPanelChain;
-    plan.kc = even_block(part.k, one_pass && !plan.pack_b ? 16384 : 1024, kPanelChain);
+    const int64_t deepest = plan.pack_b ? 1024 : one_pass ? 16384 : part.m < 48 ? 1024 : 2048;
+    plan.kc = even_block(part.k, deepest, kPanelChain);
     if (part.k > plan.kc) return {};  // a wider panel would not be contiguous
   } else {
     plan.kc = plan.lane_order ? segment_of(part, plan)

@@ -6,14 +6,15 @@ namespace fastgemm::cpu {
 namespace {
 
 constexpr double kFma = 0.5;
-constexpr double kCopy = 2;            // packing a vector
-constexpr double kTranspose = 4;       // the same, through a transposition
-constexpr double kQuantize = 10;       // rounding a vector to int16, with the guard's sums
-constexpr double kBytesPerCycle = 14;  // from the shared cache or memory to one core
-constexpr double kCall = 60;           // what a register tile costs besides its arithmetic
-constexpr double kRunStart = 12;       // starting on another row of B
-constexpr double kSharedLine = 100;    // where two threads' parts of the output meet within a line
-constexpr double kWakeEach = 100;      // beyond kWake, for each thread
+constexpr double kCopy = 2;              // packing a vector
+constexpr double kTranspose = 4;         // the same, through a transposition
+constexpr double kQuantize = 10;         // rounding a vector to int16, with the guard's sums
+constexpr double kBytesPerCycle = 14;    // from the shared cache to one core; from memory, half
+constexpr int64_t kWarmBytes = 1 << 18;  // a larger operand is taken to be out of cache
+constexpr double kCall = 60;             // what a register tile costs besides its arithmetic
+constexpr double kRunStart = 12;         // starting on another row of B
+constexpr double kSharedLine = 100;  // where two threads' parts of the output meet within a line
+constexpr double kWakeEach = 100;    // beyond kWake, for each thread
 // Those of the tile route are estimates for Sapphire Rapids, which docs/amx.md explains.
 constexpr double kTileProduct = 16;
 constexpr double kTileLatency = 52;  // between two products into the same tile
@@ -124,16 +125,19 @@ double part_cost(const Shape& shape, const Machine& machine, const Part& part, c
       break;
     }
   }
-  const double b_bytes = k * part.n * (shape.int16_weight ? 2 : size_of(shape.b.dtype));
+  const int64_t b_size = shape.int16_weight ? 2 : size_of(shape.b.dtype);
+  const double b_bytes = k * part.n * b_size;
+  const bool b_is_cold = shape.k * shape.n * b_size > kWarmBytes;
   const double a_bytes = k * m * size_of(shape.a.dtype);
+  const bool a_is_cold = shape.k * shape.m * size_of(shape.a.dtype) > kWarmBytes;
   const double shared_lines =
       shape.out.along_rows ? (plan.col_parts > 1) * m : (plan.row_parts > 1) * part.n;
   const double store = m * vectors * (shape.out.along_rows ? 2 : 1.5 * lanes + 10) +
                        shared_lines * kSharedLine / (shape.n % 16 ? 1 : 4);
-  const double memory = b_bytes * row_blocks / kBytesPerCycle;
+  const double memory = b_bytes * (row_blocks + b_is_cold) / kBytesPerCycle;
   // Memory and arithmetic never overlap perfectly.
   return std::max(overlapped, memory) + 0.2 * std::min(overlapped, memory) + serial + store +
-         a_bytes * col_blocks / kBytesPerCycle;
+         a_bytes * (col_blocks + a_is_cold) / kBytesPerCycle;
 }
 
 }  // namespace
