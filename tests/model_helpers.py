@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_gemm
 
 FROZEN = (torch.float16, torch.bfloat16, torch.int16)
+FORMATS = (None, *FROZEN)
 frozen_formats = pytest.mark.parametrize("weight_dtype", FROZEN, ids=str)
-all_formats = pytest.mark.parametrize("weight_dtype", (*FROZEN, None), ids=str)
+all_formats = pytest.mark.parametrize("weight_dtype", FORMATS, ids=str)
 
 # The error in norm that a format may add to the output of a small model.
 ERROR = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.int16: 1.5e-3, None: 1e-5}

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from model_helpers import FORMATS
 from reference import DTYPES, assert_product, laid_out, unpacked
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
@@ -18,7 +19,6 @@ import torch_gemm
 from torch_gemm._aten import ACTIVATIONS
 
 ops = torch.ops.fastgemm
-FORMATS = (None, torch.float16, torch.bfloat16, torch.int16)
 
 
 def leaf(*shape, **options):
@@ -95,7 +95,7 @@ def test_backward_makes_no_wide_copy_of_a_frozen_weight(weight_dtype):
     result = layer(x)
     with profile(profile_memory=True) as profiled:
         result.backward(grad)
-    assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) <= 4 << 14
+    assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) < 500 * 512 / 4
     precision = "high" if weight_dtype == torch.int16 else "highest"
     assert_product(x.grad, grad, layer.weight.clone(), precision=precision)
 
@@ -172,6 +172,8 @@ def opcheck_cases():
             {},
         ),
         "_forward": ((plain(3, 8), packed, None, 6, True), {}),
+        "linear_packed.default": ((leaf(3, 8), ops._pack_panels(half), 5, leaf(5)), {}),
+        "_packed_backward.default": ((leaf(3, 5), ops._pack_panels(half), 8, "highest"), {}),
         "_unpack_panels": ((ops._pack_panels(half), torch.tensor([4, 1, 1]), 5), {}),
         "_unpack_int16": ((packed, torch.tensor([4, 1, 1]), 8), {}),
     }

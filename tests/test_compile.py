@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from model_helpers import FORMATS
 from reference import assert_product
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -22,7 +23,6 @@ from torch_gemm import _ops
 from torch_gemm.backend.layer import Layer
 
 ops = torch.ops.fastgemm
-FORMATS = (None, torch.float16, torch.bfloat16, torch.int16)
 
 
 @pytest.fixture(autouse=True)
@@ -399,7 +399,7 @@ def test_a_stock_encoder_layer_runs_on_our_ops(activation, norm_first):
 
 def hugging_face(name):
     transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"vocab_size": 125, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     own = {
         "bert": {"intermediate_size": 128},
         "gpt2": {"use_cache": False, "bos_token_id": 0, "eos_token_id": 0},
@@ -429,10 +429,10 @@ bert stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xlinear+gelu 1xaddmm
 bert fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
 bert int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
 gpt2 stock: 1xaddmm 1x_attention 2xlinear+residual 1xlinear+gelu_tanh 1xmm
-gpt2 fp16: 1xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh 1xlinear
+gpt2 fp16: 2xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh
 gpt2 int16: 2xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh
 llama stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(silu,-) 1xmm
-llama fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xlinear
+llama fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xpacked
 llama int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xpacked
 t5 stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(gelu_tanh,-)
 t5 fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(gelu_tanh,-)

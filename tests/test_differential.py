@@ -106,11 +106,12 @@ class Case:
             (stored,), precision = self.pack([weight])
             weight = unpacked(stored, self.n, self.k)
         high, trained = self.precision == "high", x if stored is weight else None
-        of_x, of_weight, of_bias = ops._backward(grad, trained, stored, self.k, True, high)
+        of_x, of_weight, of_bias = ops._backward(grad, trained, stored, self.k, True, True, high)
         assert_product(of_x, grad, weight, precision=precision)
         if trained is not None:
             assert_product(of_weight, grad.T, x, precision=precision)
-        assert_product(of_bias[None], torch.ones(1, self.m), grad)
+        if of_bias is not None:
+            assert_product(of_bias[None], torch.ones(1, self.m), grad)
 
     def linear_shared(self):
         x = self.tensor(self.m, self.k)

@@ -9,6 +9,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+from model_helpers import FROZEN
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -20,7 +21,6 @@ import torch_gemm
 from torch_gemm import FastLinear, FrozenWeight, convert
 
 WORLD = 2
-FROZEN = (torch.float16, torch.bfloat16, torch.int16)
 SCENARIOS = {}
 
 
@@ -54,6 +54,24 @@ def assert_trains_as_stock(model, own_rows):
             optimizer.zero_grad()
     for got, want in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(whole(got).double(), want, rtol=0, atol=1e-6)
+
+
+@scenario
+def a_frozen_model_is_sharded_over_one_process(_):
+    mesh = init_device_mesh("cpu", (WORLD, 1), mesh_dim_names=("data", "tensor"))["tensor"]
+    for weight_dtype in FROZEN:
+        model, x = convert(mlp(nn.Linear), weight_dtype=weight_dtype), torch.randn(3, 128)
+        want = torch_gemm.revert(copy.deepcopy(model)).double()(x.double())
+        got = split_by_columns_then_rows(model, mesh)(x)
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-5)
+
+
+@scenario
+def scattering_a_frozen_weight_itself_is_an_error(_):
+    own = init_device_mesh("cpu", (WORLD, 1)).get_group(1)
+    weight = convert(nn.Linear(8, 64)).weight
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        dist.scatter(torch.empty(64, 8), [weight], src=dist.get_rank(), group=own)
 
 
 def half_of(x):

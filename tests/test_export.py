@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+from model_helpers import FORMATS
 from torch import nn
 
 import torch_gemm
-
-FORMATS = (None, torch.float16, torch.bfloat16, torch.int16)
 
 
 class Tied(nn.Module):

@@ -140,7 +140,7 @@ def test_tangents_survive_compilation(name):
 
 @pytest.mark.parametrize("weight_dtype", [None, torch.float16, torch.bfloat16, torch.int16])
 def test_fast_linear(weight_dtype):
-    layer = torch_gemm.FastLinear.from_linear(nn.Linear(128, 32), weight_dtype=weight_dtype)
+    layer = torch_gemm.FastLinear.from_linear(nn.Linear(128, 64), weight_dtype=weight_dtype)
     exact = partial(F.linear, weight=layer.weight.double(), bias=layer.bias.double())
     x = torch.randn(3, 128)
     for transform in (

@@ -12,7 +12,7 @@ import torch_gemm
 transformers = pytest.importorskip("transformers")
 
 TOKENS = torch.arange(3, 19).view(2, 8)
-SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 96}
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 125}
 SPECIAL = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
 
 
@@ -101,9 +101,9 @@ def test_compile(build, weight_dtype):
 def test_resize_token_embeddings(weight_dtype):
     model = converted_copy(gpt2(), weight_dtype)
     want = logits(model)
-    model.resize_token_embeddings(100, mean_resizing=False)
+    model.resize_token_embeddings(130, mean_resizing=False)
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert_near(logits(model)[..., :96], want, weight_dtype)
+    assert_near(logits(model)[..., :125], want, weight_dtype)
 
 
 @all_formats

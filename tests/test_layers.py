@@ -38,8 +38,9 @@ def assert_computes(layer, x):
 
 @all_formats
 @pytest.mark.parametrize("bias", [True, False])
-def test_results_meet_the_contract(isa, weight_dtype, bias):
-    layer = fast_layer(weight_dtype, 300, 77, bias=bias)
+@pytest.mark.parametrize("features", [77, 125])  # row-major, and in panels
+def test_results_meet_the_contract(isa, weight_dtype, bias, features):
+    layer = fast_layer(weight_dtype, 300, features, bias=bias)
     for grad in (True, False):
         with torch.set_grad_enabled(grad):
             assert_computes(layer, torch.randn(19, 300))

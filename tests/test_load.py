@@ -55,21 +55,22 @@ def test_a_weight_of_more_than_2_to_the_31_elements():
 
 def test_memory_does_not_grow_over_100_000_calls_of_changing_shapes():
     draw, data = random.Random(0), torch.randn(64, 200)
-    packed = ops._pack_int16(data)
+    formats = ops._pack_int16(data), ops._pack_panels(data.half())
 
     def run(calls):
-        for _ in range(calls // 4):
+        for _ in range(calls // 5):
             m, n, k = draw.randint(1, 16), draw.randint(1, 64), draw.randint(1, 200)
             a, weight, bias = data[:m, :k], data[:n, :k], data[0, :n]
             ops.linear(a, weight, bias, activation="relu", precision="high")
             ops.addmm(bias, a, weight.T, out_dtype=torch.float16)
-            ops.linear_packed(data[:m], packed, 64)
+            ops.linear_packed(data[:m], draw.choice(formats), 64)
+            ops._backward(data[:m, :n], a, weight, k, True, True, False)
             ops.linear_shared(a, [weight, weight], [bias, None], [n, n], ["", "gelu"], "highest")
 
     run(10_000)
     before = allocated_bytes()
     run(100_000)
-    assert allocated_bytes() - before < 300_000  # a leak in any one op would be 800 kB
+    assert allocated_bytes() - before < 300_000  # a leak in any one op would be 640 kB
 
 
 def test_scratch_does_not_follow_the_matrices():

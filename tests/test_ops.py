@@ -183,3 +183,10 @@ def test_a_and_b_are_not_read_when_alpha_is_zero(device):
     a = torch.full((20, 20), torch.nan, device=device)
     c = torch.randn_like(a)
     assert torch.equal(ops.addmm(c, a, a, beta=2, alpha=0), 2 * c)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_alpha_0_reads_neither_matrix_on_either_path(dtype):
+    c, a = torch.randn(3, 3, dtype=dtype), torch.full((3, 3), torch.nan, dtype=dtype)
+    assert torch.equal(ops.addmm(c, a, a, alpha=0), c)
+    assert not ops.addmm(c, a, a, alpha=0, beta=0, out_dtype=torch.float64).any()

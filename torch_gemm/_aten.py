@@ -68,6 +68,8 @@ def _aten_product(
 ) -> None:
     """Unless something is fp64, a and b have one type, and cuBLAS reads them in place."""
     b = b.mT if transpose_b else b
+    if alpha == 0:  # as in BLAS, neither is read
+        a, b = a[..., :0], b[..., :0, :]
     double = any(t is not None and t.dtype == torch.float64 for t in (out, a, b, addend, residual))
     wide = torch.float64 if double else torch.float32
     with torch.no_grad():

@@ -13,7 +13,6 @@ from ._formats import is_packed
 from ._internals import check
 
 FLOATING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-PACKED = ((torch.int16, 1), (torch.float16, 3))
 
 
 class Checks:
@@ -118,7 +117,7 @@ def _layer(
     else:
         checks.same_device("weight", weight)
         checks.require(
-            (weight.dtype, weight.dim()) in PACKED and weight.is_contiguous(),
+            is_packed(weight) and weight.is_contiguous(),
             lambda: "a packed weight must be a contiguous 1-D int16 or 3-D float16 tensor",
         )
         checks.require(
@@ -127,7 +126,7 @@ def _layer(
         )
     features = weight.shape[0] if packed_features is None else packed_features
     checks.require(  # an int16 weight has its shape in its data, which is not there to be read
-        weight.dim() == 1 or weight.shape[1] == x.shape[-1],
+        weight.dtype == torch.int16 or weight.shape[1] == x.shape[-1],
         lambda: (
             f"x of shape {list(x.shape)} does not fit a weight of shape "
             f"{[features, weight.shape[1]]}"

@@ -30,7 +30,7 @@ def _shared(x: Size, *_: Any, out_shape: list[Size], **__: Any) -> int:
 
 
 def register() -> None:
-    layers = [ops.linear, ops.linear_packed, ops._packed_backward, ops._forward]
+    layers = [ops.linear, ops.linear_packed, ops._packed_backward]
     register_flop_formula([ops.mm, ops.bmm, *layers])(_first_times_second)
     register_flop_formula(ops.addmm)(_addmm)
     register_flop_formula(ops._addmm_into)(_addmm_into)

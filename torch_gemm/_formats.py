@@ -55,11 +55,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def is_packed(stored: Tensor) -> bool:
-    return stored.dim() == 3 or stored.dtype == torch.int16
+    return stored.dtype == torch.int16 or (stored.dtype == torch.float16 and stored.dim() == 3)
 
 
 def arranged(matrix: Tensor) -> Tensor:
-    """A row-major 16-bit matrix in the form that its device multiplies fastest."""
+    """A result of `encode` in the form that its device multiplies fastest."""
     padding = -len(matrix) % PANEL
     suits = matrix.is_cpu and matrix.dtype == torch.float16
     if not suits or len(matrix) + padding > _PANEL_OVERHEAD * len(matrix):

@@ -1,9 +1,6 @@
-"""Everything that the package takes from PyTorch's private modules.
+"""What the package takes from PyTorch's private modules. The backend has more of its own."""
 
-The compiler's modules take seconds to load, so they are imported by the functions that use them.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +9,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling
-from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,12 +28,15 @@ real_tensors = _disable_current_modes  # while the compiler has made new tensors
 check_attention_shapes = F._mha_shape_check  # type: ignore[attr-defined]
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
+function_mode_enabled = torch._C._is_torch_function_mode_enabled
+is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 is_legacy_batched = _functorch.is_legacy_batchedtensor  # as in autograd.grad(is_grads_batched=True)
 
 # For tensor subclasses.
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr  # type: ignore[attr-defined]
 as_alias = return_and_correct_aliasing
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 swap_contents = torch._C._swap_tensor_impl
@@ -67,10 +66,17 @@ def is_intercepted() -> bool:
         or functorch_active()
         or dispatch_modes() > 0
         or is_jit_tracing()
+        or (function_mode_enabled() and is_key_included(torch.DispatchKey.PreDispatch))
     )
 
 
-class KernelFunction(SingleLevelFunction):
+class BareFunction(_SingleLevelFunction):
+    """torch.autograd.Function without the Python that its `apply` runs for torch.func."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class KernelFunction(BareFunction):
     """An autograd Function for use inside an op's Autograd kernel.
 
     torch.func reaches such a kernel once for each nested transform, as it does PyTorch's own, so
@@ -120,48 +126,3 @@ def direct(op: OpOverload) -> Callable[..., Tensor]:
 
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
-
-
-def has_kernel(op: OpOverload, device: torch.device) -> bool:
-    return op.has_kernel_for_dispatch_key(torch._C._dispatch_key_for_device(device.type))  # type: ignore[arg-type]
-
-
-def enables_grad(node: Node) -> bool:
-    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
-
-
-def sort_graph(graph: Graph) -> None:
-    """Moves nodes, as little as possible, until each comes after its inputs."""
-    from torch._inductor.pattern_matcher import stable_topological_sort
-
-    stable_topological_sort(graph)
-
-
-def compile_with_inductor(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    mode: str | None,
-    options: dict[str, Any],
-    rewrite: Callable[[Graph], None],
-    cache_key: str,
-) -> Callable[..., Any]:
-    """Compiles with `rewrite` applied to the forward and the backward graph of ATen ops."""
-    from torch._inductor import config, list_mode_options
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    hook = "post_grad_custom_pre_pass"
-    patches = {**(list_mode_options(mode) if mode else {}), **options}
-    given = patches.get(hook, getattr(config, hook)) or []
-    users_passes = given if isinstance(given, list | tuple) else [given]
-
-    class Rewrite(CustomGraphPass):
-        def __call__(self, graph: Graph) -> None:
-            for step in (*users_passes, rewrite):
-                step(graph)
-
-        def uuid(self) -> Any:
-            keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in users_passes]
-            return None if None in keys else (cache_key, *keys)  # None turns the cache off
-
-    return compile_fx(module, inputs, config_patches={**patches, hook: Rewrite()})  # type: ignore[return-value]

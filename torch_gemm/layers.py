@@ -44,13 +44,14 @@ def project(
     """x @ weight.T + bias, or x @ weight + bias if `transposed`, by the cheapest route."""
     if x.is_nested:
         return on_rows(lambda rows: project(rows, weight, bias, precision, transposed), x)
-    if type(x) is not Tensor and is_sharded(weight):
+    if type(weight) is FrozenWeight:
+        if weight.as_transpose is transposed and x.dtype is not torch.float64:
+            return run_layer(x, weight.stored, weight.stored_layout.out_features, bias, precision)
+    elif type(weight) is not nn.Parameter and is_sharded(weight):
         if weight.requires_grad and isinstance(local_shard(weight), FrozenWeight):
             raise RuntimeError(NOT_TRAINABLE)
         local = partial(project, bias=None, precision=precision, transposed=transposed)
         return on_shards(local, x, weight, bias, transposed)
-    if type(weight) is FrozenWeight and weight.as_transpose is transposed:
-        return run_layer(x, weight.stored, weight.stored_layout.out_features, bias, precision)
     return run_layer(x, weight.t() if transposed else weight, 0, bias, precision)
 
 

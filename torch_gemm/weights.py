@@ -12,6 +12,7 @@ from ._formats import Layout
 from ._internals import (
     NO_TORCH_FUNCTION,
     as_alias,
+    forbid_data_pointer,
     leaves,
     make_wrapper,
     map_only,
@@ -53,6 +54,7 @@ class FrozenWeight(Tensor):
         # Never an inference tensor, which could not be a view of a weight made outside that mode.
         with torch.inference_mode(False):
             self = make_wrapper(cls, size, stride, offset, dtype=layout.dtype, device=stored.device)
+        forbid_data_pointer(self)  # native code that bypasses dispatch would otherwise crash
         self.stored, self.stored_layout = stored, layout
         self.as_transpose = layout.orientation(self.shape, self.stride())
         return self
@@ -81,7 +83,7 @@ class FrozenWeight(Tensor):
                 f"A compressed weight cannot hold the values written to it ({refusal}), and is "
                 "unchanged. Call torch_gemm.revert(model), write them, and convert again."
             ) from None
-        return _formats.arranged(stored) if self.stored.dim() == 3 else stored
+        return _formats.arranged(stored) if _formats.is_packed(self.stored) else stored
 
     def _is_whole(self) -> bool:
         return self.as_transpose is self.stored_layout.transposed
@@ -145,8 +147,8 @@ class FrozenWeight(Tensor):
         swap_contents(self, other)
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-        """A part gets real memory, since torch.distributed scatters parts without dispatching."""
-        if not self.is_contiguous() or self.numel() == torch.Size(self.stored_layout.shape).numel():
+        """A view gets real memory, since torch.distributed scatters views without dispatching."""
+        if not self.is_contiguous() or isinstance(self, nn.Parameter):
             return super().contiguous(memory_format=memory_format)
         return StateTensor.of(self)
 
@@ -310,6 +312,7 @@ def _to_copy(weight: FrozenWeight, **options: Any) -> Tensor | None:
 
 
 def _detach(weight: FrozenWeight) -> Tensor:
+    """What `_view` would give, in a third of the time. Making a parameter calls it."""
     geometry = weight.shape, weight.stride(), weight.storage_offset()
     alias = FrozenWeight(weight.stored, weight.stored_layout, *geometry)
     return as_alias(aten.detach.default, (weight,), {}, alias)
@@ -330,6 +333,8 @@ def _mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if isinstance(x, FrozenWeight) or not isinstance(weight, FrozenWeight):
         return None
     if isinstance(bias, FrozenWeight) or x.dim() != 2 or not weight.as_transpose:
+        return None
+    if x.dtype == torch.float64:
         return None
     if _formats.is_packed(weight.stored):
         return ops.linear_packed(x, weight.stored, weight.stored_layout.out_features, bias)

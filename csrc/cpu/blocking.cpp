@@ -52,7 +52,7 @@ Limits block_outer(const Shape& shape, const Geometry& tile, const Part& part, P
     if (part.k > plan.kc) return {};  // a wider panel would not be contiguous
   } else {
     plan.kc = plan.lane_order ? segment_of(part, plan)
-                              : even_block(part.k, 768 * pair_of(plan), kSweepChain);
+                              : even_block(part.k, 768 * pair_of(plan), kShortChain);
     if (!plan.chain) plan.chain = plan.kc;
   }
   // A wide panel writes the output in long runs, which matters when K is short. A packed one may
@@ -89,16 +89,16 @@ Limits block_route(const Shape& shape, const Geometry& tile, const Part& part, P
       return block_outer(shape, tile, part, plan);
     case Route::sweep:  // one panel at a time, all the way along K
       plan.panel = kSweepPanel;
-      plan.kc = kSweepChain;
+      plan.kc = kShortChain;
       return {.rows = 48, .sums = 0};
     case Route::direct:  // B's block stays in L1, or nearly
       plan.panel = kDirectPanel;
-      plan.kc = even_block(part.k, 2 * kL1Words / std::min<int64_t>(part.n, 64), kSweepChain);
+      plan.kc = even_block(part.k, 2 * kL1Words / std::min<int64_t>(part.n, 64), kShortChain);
       if (!plan.chain) plan.chain = std::min<int64_t>(plan.kc, 512);
       return {.row_unit = tile.outer_rows};
-    case Route::shallow:  // likewise
+    case Route::shallow:  // B's panel stays in L1
       plan.panel = std::min<int64_t>(kL1Words / 64 / ceil_div(part.k, pair_of(plan)), 16) * 64;
-      plan.kc = kSweepChain;
+      plan.kc = kShortChain;
       return {};
     case Route::int16:
       plan.kc =

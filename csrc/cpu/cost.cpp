@@ -83,11 +83,11 @@ double part_cost(const Shape& shape, const Machine& machine, const Part& part, c
       break;
     case Route::sweep: {
       // Each sweep of a strip starts by broadcasting its factors, and stores every sum again.
-      const double sweeps = part.k / 4 + part.k % 4 + ceil_div(part.k, kSweepChain);
+      const double sweeps = part.k / 4 + part.k % 4 + ceil_div(part.k, kShortChain);
       overlapped = sweeps * (4 * vectors * std::max(m, 2.0) * kFma * 1.15 +
                              ceil_div(part.m, tile.dot_rows) * col_blocks * kCall);
       serial = (a_in_place ? 0 : a_packing) + k * col_blocks * kRunStart +
-               m * vectors * ceil_div(part.k, kSweepChain) * kCopy;
+               m * vectors * ceil_div(part.k, kShortChain) * kCopy;
       break;
     }
     case Route::direct:

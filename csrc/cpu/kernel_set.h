@@ -34,9 +34,9 @@ struct Geometry {
 
 constexpr int kDotCols = 4;
 
-// The sweep kernel's panel, and the depth that it sums from zero at a time: its KC.
 constexpr int kSweepPanel = 1024;
-constexpr int64_t kSweepChain = 64;
+// The depth that the sweep kernel sums from zero at a time, and so any kernel that must match it.
+constexpr int64_t kShortChain = 64;
 
 // The direct kernel finishes this many rows at a time, of a B no wider than its panel.
 constexpr int kDirectStrip = 48, kDirectPanel = 128;

@@ -14,7 +14,7 @@ namespace {
 // With fewer rows or columns, most of a tile is padding and memory sets the pace anyway.
 constexpr int64_t kFewestTileLines = 8;
 
-// Up to this depth, adding lanes costs many rows more than transposing the weight costs a few.
+// Up to this depth, the dot kernel's order would spend too much of its time on adding lanes.
 constexpr int64_t kDeepestChains = 120;
 // Past this depth, fp32 rounding could use up its share of the "high" bound.
 constexpr int64_t kDeepestInt16 = 1 << 18;
@@ -43,7 +43,7 @@ bool fits_direct(const Shape& shape) {
 }
 
 bool fits_shallow(const Shape& shape) {
-  return shape.k <= kSweepChain && shape.only_bias && shape.out.along_rows;
+  return shape.k <= kShortChain && shape.only_bias && shape.out.along_rows;
 }
 
 bool fits_dot(const Shape& shape) { return shape.b.along_cols && shape.k > 8; }
@@ -91,16 +91,14 @@ class Search {
       // The kernels of each order give the same bits, either way round.
       const bool lane_order = takes_lane_order(given);
       plan.lane_order = lane_order;
-      plan.chain = lane_order ? 0 : kSweepChain;
+      plan.chain = lane_order ? 0 : kShortChain;
       if (lane_order && !dot_fits) return;
       attempt(Route::outer);
       if (lane_order) return attempt(Route::dot);
-      if (shape.b.along_rows) attempt(Route::sweep);
-      if (fits_direct(shape)) attempt(Route::direct);
-      return;
     }
     if (shape.b.along_rows) attempt(Route::sweep);
     if (fits_direct(shape)) attempt(Route::direct);
+    if (shape.row_invariant) return;
     try_narrow_routes(shape, plan);
     plan.bf16_pairs = machine_.bf16_dot && is_all_bf16(shape);
     attempt(Route::outer);

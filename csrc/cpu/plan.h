@@ -53,10 +53,10 @@ struct Plan {
   bool vnni = false;
   bool tf32 = false;        // tile: multiply with TMMULTF32PS
   bool lane_order = false;  // outer: sum in the dot kernel's order
-  bool pack_a = false;      // copy A even where it could be read in place
+  bool pack_a = false;      // dot: copy A even where it could be read in place
   bool pack_b = true;       // outer: false reads B where it lies
   bool prefetch_output = false;
-  int64_t chain = 0;  // outer: words summed from zero at a time
+  int64_t chain = 0;  // words summed from zero at a time
   int64_t mc = 0, nc = 0, kc = 0;
   int64_t panel = 0;  // columns of B that are prepared at a time
   int64_t row_parts = 1, col_parts = 1, depth_parts = 1;

@@ -13,6 +13,7 @@ enum class Slot {
   plain_a,
   b,
   b_values,
+  bias,
   sums,
   partial_products,
   scores,

@@ -27,17 +27,19 @@ std::string describe_plan(const Tensor& left, const Tensor& right, const std::st
                           bool row_invariant, int64_t threads) {
   const Operand a("_plan", "a", left), b(a.op, "b", right);
   a.check_dim(2);
-  b.check_dim(2);
-  Problem problem{1,
-                  a.sizes[0],
-                  b.sizes[1],
-                  a.sizes[1],
-                  a.matrix(),
-                  b.matrix(),
-                  {nullptr, Dtype::f32, 0, b.sizes[1], 1}};
+  Problem problem{.m = a.sizes[0], .k = a.sizes[1], .a = a.matrix()};
+  problem.precision = parse_precision(a.op, precision);
+  if (b.dim() == 3) {  // stored panels
+    problem.n = b.sizes[0] * kStoredPanel;
+    use_packed(b, problem);
+  } else {
+    b.check_dim(2);
+    problem.n = b.sizes[1];
+    problem.b = b.matrix();
+  }
+  problem.out = {nullptr, Dtype::f32, 0, problem.n, 1};
   if (problem.m * problem.n * problem.k == 0 || threads < 1)
     fail(a.op, "sizes and threads must be positive");
-  problem.precision = parse_precision(a.op, precision);
   problem.row_invariant = row_invariant;
   return cpu::describe(
       cpu::make_plan(cpu::Shape(problem, static_cast<int>(threads)), cpu::current_machine()));

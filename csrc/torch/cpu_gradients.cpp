@@ -25,7 +25,7 @@ class Gradient {
   // grad @ weight, in the type of grad.
   Tensor of_input(const Operand& weight, int64_t in_features) {
     Problem layer{.n = n_, .k = in_features};
-    if (weight.dim() == 2) {
+    if (!weight.is_packed()) {
       check_weight(weight, in_features);
       layer.b = weight.matrix().transposed();
     } else {
@@ -37,7 +37,7 @@ class Gradient {
     Problem problem{1, m_, in_features, n_, rows_, layer.b.transposed()};
     problem.precision = layer.int16_weight ? Precision::high : precision_;
     problem.int16_weight = layer.int16_weight;
-    if (weight.dim() != 2) problem.panels = Panels::of_rows;
+    if (weight.is_packed()) problem.panels = Panels::of_rows;
     return run(problem, allocate(grad_, shape, grad_.type));
   }
 
@@ -56,8 +56,9 @@ class Gradient {
     return torch::stable::transpose(result, 0, 1);
   }
 
-  // ones @ grad, in fp32.
-  Tensor of_bias() {
+  // ones @ grad, in fp32. Over many rows ATen's cascaded sum is more accurate, and as fast.
+  OptionalTensor of_bias() {
+    if (m_ > 512) return std::nullopt;
     std::vector<float> ones(m_, 1);
     const Problem problem{1, 1, n_, m_, {ones.data(), Dtype::f32, 0, 0, 1}, rows_};
     return run(problem, allocate(grad_, {&n_, 1}, ScalarType::Float));
@@ -105,12 +106,12 @@ Tensor packed_backward(const Tensor& grad, const Tensor& packed, int64_t in_feat
 using Gradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor>;
 
 Gradients backward(const Tensor& grad, const OptionalTensor& x, const Tensor& tensor,
-                   int64_t in_features, bool of_bias, bool high) {
+                   int64_t in_features, bool of_input, bool of_bias, bool high) {
   Gradient gradient(grad, high ? Precision::high : Precision::highest);
   const Operand weight("_backward", "weight", tensor);
   Gradients results;
   auto& [input, parameter, bias] = results;
-  if (in_features >= 0) input = gradient.of_input(weight, in_features);
+  if (of_input) input = gradient.of_input(weight, in_features);
   if (x) parameter = gradient.of_weight(weight, Operand(weight.op, "x", *x));
   if (of_bias) bias = gradient.of_bias();
   return results;
@@ -120,11 +121,11 @@ Gradients backward(const Tensor& grad, const OptionalTensor& x, const Tensor& te
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
   m.def("_packed_backward(Tensor grad, Tensor packed, int in_features, str precision) -> Tensor");
-  // The gradients of the input, unless in_features is negative; of the weight, if the input `x` is
-  // given; and of the bias.
+  // The gradients of the input; of the weight, if the input `x` is given; and of the bias, unless
+  // that is better left to ATen's sum.
   m.def(
-      "_backward(Tensor grad, Tensor? x, Tensor weight, int in_features, bool of_bias, bool high) "
-      "-> (Tensor?, Tensor?, Tensor?)");
+      "_backward(Tensor grad, Tensor? x, Tensor weight, int in_features, bool of_input, "
+      "bool of_bias, bool high) -> (Tensor?, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fastgemm, CPU, m) {

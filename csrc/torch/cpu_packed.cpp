@@ -1,4 +1,4 @@
-// The ops that make and read packed weights, whose formats docs/formats.md describes.
+// The ops that make, measure and read stored weights, whose formats docs/formats.md describes.
 #include <torch/csrc/stable/ops.h>
 
 #include "cpu/int16_weight.h"

@@ -122,7 +122,7 @@ Tensor linear_packed(const Tensor& x, const Tensor& packed, int64_t out_features
 }
 
 std::optional<int64_t> if_packed(const Tensor& weight, int64_t out_features) {
-  const bool packed = weight.scalar_type() == ScalarType::Short || weight.dim() == 3;
+  const bool packed = Operand("linear", "weight", weight).is_packed();
   return packed ? std::optional(out_features) : std::nullopt;
 }
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from .._internals import any_requires_grad, below_autograd, compile_with_inductor, enables_grad
+from .._internals import any_requires_grad, below_autograd
 from ..layers import check_options
+from ._internals import compile_with_inductor, enables_grad
 from .attention import replace_attention
 from .encoder_layer import open_encoder_layers
 from .epilogues import fuse_epilogues

@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Graph, Node
 
-from .._internals import has_kernel
 from .._native import ops
+from ._internals import has_kernel
 from .nodes import arguments, aten, insert, replace, value
 
 OURS = {

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 from torch.fx import Graph, Node
 
-from .._internals import sort_graph
 from .._native import ops
+from ._internals import sort_graph
 from .layer import Layer
 from .nodes import CAST, aten, insert, replace, value
 

@@ -16,7 +16,7 @@ class OuterRoute {
 
   void load_a(const Panel&, const Lines& lines) {
     if (!plan_.lane_order) {
-      a_ = rows_as_words<Words>(lines, Slot::a, plan_.pack_a);
+      a_ = rows_as_words<Words>(lines, Slot::a);
       return;
     }
     const int64_t stride = padded_stride(lines.depth);
@@ -46,12 +46,12 @@ class OuterRoute {
  private:
   const Plan& plan_;
   WordRows a_{};
-
   OuterOperands<> operands_{};
   Prefetcher ahead_;
 };
 
-// The same sums on the stored panels of an fp16 weight, which are widened in registers.
+// Reads the stored panels of an fp16 weight in place, and widens them in registers. It gives the
+// bits that OuterRoute gives on those panels.
 class StoredPanelRoute {
  public:
   static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
@@ -72,8 +72,7 @@ class StoredPanelRoute {
   }
 
   void multiply(int64_t row, const SumTile& tile, bool accumulate) {
-    OuterOperands<F16> operands{a_.from(row), nullptr,      kStoredPanel,
-                                kLanes,       panel_.depth, plan_.chain};
+    OuterOperands<F16> operands{a_.from(row), nullptr, 0, 0, panel_.depth, plan_.chain};
     panel_.each_piece([&](const Panel& piece) {
       operands.b = static_cast<const F16*>(piece.lines().matrix.data);
       const SumTile part{tile.at(0, piece.col - panel_.col), tile.stride, tile.rows, piece.cols};

@@ -26,7 +26,7 @@ template <class T = Word>
 struct OuterOperands {
   WordRows a;
   const T* b;
-  int64_t b_step, b_vector;  // from one step of B to the next, and from vector to vector
+  int64_t b_step, b_vector;  // from step to step and vector to vector; fixed for stored panels
   int64_t words;
   int64_t chain;  // words summed in registers, from zero, before the sum goes to memory
   // The chains are the dot kernel's lanes, and are added up by its tree. Otherwise one by one.

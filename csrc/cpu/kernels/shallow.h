@@ -49,7 +49,7 @@ class ShallowRoute {
  public:
   static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
 
-  ShallowRoute(const Plan& plan, const Task&) : bias_(scratch<float>(Slot::b_values, plan.panel)) {}
+  ShallowRoute(const Plan& plan, const Task&) : bias_(scratch<float>(Slot::bias, plan.panel)) {}
 
   void load_a(const Panel&, const Lines& lines) { a_ = rows_as_words<Words>(lines, Slot::a); }
 
