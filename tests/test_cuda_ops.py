@@ -99,7 +99,7 @@ def test_a_packed_weight_is_refused():
         ((64, 256, 7168), (bf16, bf16), "aten", "bf16"),
         ((4096, 32, 4096), (f16, f32), "fma", "tf32_2x1"),
         ((2048, 2048, 2048), (f32, f32), "aten", "aten"),
-        ((2048, 2048, 2048), (f32, f16), "fma", "tf32_2x1"),
+        ((2048, 2048, 2048), (f32, f16), "aten", "tf32_2x1"),
         ((64, 64, 64), (f16, f16), "fma", "fma"),
     ],
 )
@@ -174,10 +174,21 @@ def test_global_settings_that_would_break_a_contract_stop_the_hand_over(dtype, s
         assert_product(ops.mm(a, b), a, b)
 
 
-def test_operands_that_aten_would_copy_are_not_handed_over():
+def test_operands_that_aten_would_rearrange_are_not_handed_over():
     a = randn(512, 512)
-    for b in (randn(512, 1024)[:, ::2], randn(1, 512).expand(512, 512), a.half()):
+    for b in (randn(512, 1024)[:, ::2], randn(1, 512).expand(512, 512)):
         assert ops._cuda_plan(a, b, "highest") != "aten"
+
+
+@pytest.mark.parametrize("dtypes", [(f32, f16), (bf16, f32), (f16, bf16)])
+def test_mixed_types_are_widened_for_cublas_only_where_many_rows_pay_for_it(dtypes):
+    x, weight = randn(512, 264, dtype=dtypes[0]), randn(512, 264, dtype=dtypes[1])
+    assert ops._cuda_plan(x, weight.T, "highest") == "aten"
+    assert ops._cuda_plan(x[:500], weight[:500].T, "highest") != "aten"
+    bias = randn(512)
+    assert_product(ops.linear(x, weight, bias), x, weight.T, c=bias)
+    with cublas_setting("fp32_precision", "tf32"):
+        assert ops._cuda_plan(x, weight.T, "highest") != "aten"
 
 
 @needs_gpu

@@ -66,15 +66,15 @@ def _aten_product(
     activation: str | None,
     residual: Tensor | None,
 ) -> None:
-    """Unless something is fp64, a and b have one type, and cuBLAS reads them in place."""
+    """If a and b have one type and nothing is fp64, cuBLAS reads them in place."""
     b = b.mT if transpose_b else b
     if alpha == 0:  # as in BLAS, neither is read
         a, b = a[..., :0], b[..., :0, :]
     double = any(t is not None and t.dtype == torch.float64 for t in (out, a, b, addend, residual))
     wide = torch.float64 if double else torch.float32
     with torch.no_grad():
-        if double:
-            a, b = a.double(), b.double()
+        if double or a.dtype != b.dtype:
+            a, b = a.to(wide), b.to(wide)
         # A 16-bit `out` can take the sums only if nothing follows them and cuBLAS rounds just once.
         direct = out.dtype == a.dtype and (
             a.dtype == wide

@@ -93,7 +93,15 @@ bool cublas_can_read(const Problem& problem) {
     return source.inner_stride == 1 && (outer == 1 || source.outer_stride >= inner) &&
            std::max({inner, outer, source.outer_stride}) <= INT32_MAX;
   };
-  return problem.a.dtype == problem.b.dtype && is_dense(source_a(problem), problem.m) &&
+  // Widening costs a tenth of the product at most, and the copy takes 1 GiB at most.
+  const auto may_widen = [&](const Matrix& matrix, int64_t lines, int64_t other_lines) {
+    return matrix.dtype == Dtype::f32 ||
+           (other_lines >= 512 && problem.batch * lines * problem.k <= 1 << 28);
+  };
+  const bool types_fit =
+      problem.a.dtype == problem.b.dtype ||
+      (may_widen(problem.a, problem.m, problem.n) && may_widen(problem.b, problem.n, problem.m));
+  return types_fit && is_dense(source_a(problem), problem.m) &&
          is_dense(source_b(problem), problem.n);
 }
 
@@ -103,6 +111,7 @@ bool cublas_is_faster(const Problem& problem, const Plan& plan) {
   const double rows = plan.row_tiles * plan.tile.rows, cols = plan.col_tiles * plan.tile.cols;
   if (problem.batch * rows * cols * problem.k <= kSmallWork) return false;
 
+  if (problem.a.dtype != problem.b.dtype) return plan.kernel == Kernel::fma && rows > 128;
   // Larger tiles win once they are full and there are enough of them.
   if (rows > 128 || !plan.vectors) return true;
   const bool narrow = problem.batch * cols <= 1024;

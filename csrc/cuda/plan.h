@@ -31,7 +31,7 @@ struct Plan {
 Plan make_plan(const Problem& problem, const Device& device);
 std::string describe(const Plan& plan);
 
-// Whether cuBLAS can read both operands as they lie, with no converted or rearranged copy.
+// Whether cuBLAS can read both operands as they lie or, for mixed types, once cheaply made fp32.
 bool cublas_can_read(const Problem& problem);
 // For such a problem. An estimate from peak rates, not from measurements.
 bool cublas_is_faster(const Problem& problem, const Plan& plan);

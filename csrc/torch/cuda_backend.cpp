@@ -30,7 +30,8 @@ cuda::Device device_at(int32_t index) {
 // The stable ABI cannot read PyTorch's cuBLAS settings, so torch_gemm/_aten.py answers.
 bool cublas_keeps_contracts(const Problem& problem) {
   constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16};
-  std::array stack{from(kTypes[static_cast<int>(problem.a.dtype)]),
+  const Dtype dtype = problem.a.dtype == problem.b.dtype ? problem.a.dtype : Dtype::f32;
+  std::array stack{from(kTypes[static_cast<int>(dtype)]),
                    from(problem.precision == Precision::high)};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("fastgemm::_cublas_keeps_contracts", "",
                                                stack.data(), TORCH_ABI_VERSION));
