@@ -201,6 +201,7 @@ BAD_CALLS = [
     lambda new: ops.linear(new(2, 3), new(5, 3), activation="tanh"),
     lambda new: ops.linear(new(2, 3), new(5, 3), residual=new(4, 2, 5)),
     lambda new: ops.linear_packed(new(2, 3), new(5, 3), 5),
+    lambda new: ops.linear_packed(new(2, 3), new(5, 3).short(), 5),
     lambda new: ops.linear_shared(new(2, 3), [new(5, 3)], [], [5], [""], "highest"),
 ]
 

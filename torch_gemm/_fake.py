@@ -117,7 +117,9 @@ def _layer(
     else:
         checks.same_device("weight", weight)
         checks.require(
-            is_packed(weight) and weight.is_contiguous(),
+            is_packed(weight)
+            and (weight.dtype != torch.int16 or weight.dim() == 1)
+            and weight.is_contiguous(),
             lambda: "a packed weight must be a contiguous 1-D int16 or 3-D float16 tensor",
         )
         checks.require(
