@@ -101,7 +101,7 @@ cpu_library = CppExtension(
 # The .cu file is not listed, or BuildExtension would fail the whole build over an unsuitable nvcc.
 cuda_library = CppExtension(
     "torch_gemm._cuda",
-    sources("cuda/*.cpp", "torch/cuda_backend.cpp", *PRODUCT_OPS),
+    sources("cuda/*.cpp", "torch/cuda_device.cpp", *PRODUCT_OPS),
     py_limited_api=True,
     optional=CUDA_WANTED != "1",
 )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_gemm._native import HAS_CUDA_LIBRARY, cuda_status, ops
 from torch_gemm.cli.bench import progress
+from torch_gemm.native import HAS_CUDA_LIBRARY, cuda_status, ops
 
 from .race import Rival, checked_race
 from .report import Record, parse_options, spread, write_report

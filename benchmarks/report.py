@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_gemm._table import table
 from torch_gemm.cli.info import machine
+from torch_gemm.table import table
 
 Record = dict[str, Any]
 

@@ -69,3 +69,7 @@ class Products(TorchDispatchMode):
         elif name in self.ATEN or name.startswith("_transformer_encoder"):
             self.aten.append(name)
         return func(*args, **(kwargs or {}))
+
+
+def is_compressed(model):
+    return all(row.bytes_after != row.bytes_before for row in torch_gemm.summary(model).rows)

@@ -1,10 +1,12 @@
 """The float64 reference, and the contracts as element-by-element assertions."""
 
 import contextlib
+from dataclasses import dataclass
 
 import torch
 
-from torch_gemm._aten import ACTIVATIONS
+from torch_gemm.formats import FORMATS
+from torch_gemm.ops.activations import ACTIVATIONS
 
 ops = torch.ops.fastgemm
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -33,10 +35,45 @@ def laid_out(values, layout):
     return buffer[..., 1:, 1 : 1 + cols * step : step].copy_(values)
 
 
-def unpacked(packed, out_features, in_features):
-    if packed.dim() == 3:
-        return packed.mT.flatten(0, 1)[:out_features].float()
-    return ops._unpack_int16(packed, torch.arange(out_features), in_features)
+@contextlib.contextmanager
+def on_route(name):
+    """The products inside take this route wherever it applies. The last of them must have."""
+    ops._force_route(name)
+    try:
+        yield
+        assert ops._last_plan().split()[0] == name
+    finally:
+        ops._force_route("")
+
+
+@dataclass
+class Stored:
+    """A weight in a native format, with the precision that layers multiply it at."""
+
+    tensor: torch.Tensor
+    format: str
+    n: int
+    k: int
+
+    @classmethod
+    def of(cls, weight, format):
+        return cls(ops._encode(weight, format), format, *weight.shape)
+
+    @property
+    def arguments(self):
+        return self.tensor, self.format, self.n, self.k
+
+    @property
+    def precision(self):
+        return FORMATS[self.format].precision
+
+    def decoded(self):
+        return ops._decode(*self.arguments, torch.arange(self.n), torch.float32)
+
+    def linear(self, x, bias=None, **options):
+        return ops.linear_stored(
+            x, *self.arguments, bias, **{"precision": self.precision} | options
+        )
 
 
 def assert_product(

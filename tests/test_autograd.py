@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from model_helpers import FORMATS
-from reference import DTYPES, assert_product, laid_out, unpacked
+from reference import DTYPES, Stored, assert_product, laid_out
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.profiler import profile
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_gemm
-from torch_gemm._aten import ACTIVATIONS
+from torch_gemm.ops.activations import ACTIVATIONS
 
 ops = torch.ops.fastgemm
 
@@ -92,7 +92,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
 def test_backward_makes_no_wide_copy_of_a_frozen_weight(weight_dtype):
     layer = torch_gemm.FastLinear.from_linear(nn.Linear(512, 500), weight_dtype=weight_dtype)
     x, grad = leaf(3, 512), torch.randn(3, 500)
-    result = layer(x)
+    result = layer.requires_grad_(False)(x)
     with profile(profile_memory=True) as profiled:
         result.backward(grad)
     assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) < 500 * 512 / 4
@@ -107,10 +107,10 @@ def test_a_frozen_layer_does_not_keep_its_input():
     assert [tensor.shape for tensor in saved] == [weight.shape]
 
 
-@pytest.mark.parametrize("pack", [ops._pack_int16, ops._pack_panels])
-def test_derivatives_through_a_packed_weight(isa, pack):
-    packed = pack(torch.randn(40, 300).half())
-    weight = unpacked(packed, 40, 300).double()
+@pytest.mark.parametrize("format", ["int16", "panels"])
+def test_derivatives_through_a_stored_weight(isa, format):
+    stored = Stored.of(torch.randn(40, 300).half(), format)
+    weight = stored.decoded().double()
     inputs = leaf(2, 3, 300), leaf(40), leaf(3, 40)
 
     def derivatives(result):
@@ -118,7 +118,7 @@ def test_derivatives_through_a_packed_weight(isa, pack):
         return *first, *torch.autograd.grad(first[0].square().sum(), inputs)
 
     x, bias, residual = inputs
-    ours = ops.linear_packed(x, packed, 40, bias, activation="silu", residual=residual)
+    ours = stored.linear(x, bias, activation="silu", residual=residual)
     exact = F.silu(x.double() @ weight.T + bias) + residual
     for got, want in zip(derivatives(ours), derivatives(exact), strict=True):
         assert (got - want).abs().max() < 2e-3 * want.abs().max()
@@ -155,7 +155,8 @@ def test_out_refuses_what_it_cannot_record():
 
 
 def opcheck_cases():
-    packed, half = ops._pack_int16(torch.randn(6, 8)), torch.randn(5, 8).half()
+    half = torch.randn(5, 8).half()
+    int16, panels = Stored.of(torch.randn(6, 8), "int16"), Stored.of(half, "panels")
     plain = torch.randn
     epilogue = {"activation": "gelu", "residual": leaf(3, 6)}
     return {
@@ -165,17 +166,25 @@ def opcheck_cases():
         "addmm.out": ((plain(5), plain(3, 8), plain(8, 5)), {"out": plain(5, 3).T}),
         "_addmm_into": ((plain(3, 5), plain(5), plain(3, 8), plain(8, 5), 1.0, 2.0, "highest"), {}),
         "linear": ((leaf(2, 3, 8), leaf(6, 8), leaf(6)), epilogue),
-        "linear_packed": ((leaf(2, 3, 8), packed, 6, leaf(6)), epilogue),
-        "_packed_backward": ((leaf(2, 3, 6), packed, 8, "high"), {}),
+        "linear_stored": ((leaf(2, 3, 8), *int16.arguments, leaf(6)), epilogue),
+        "linear_stored.default": (
+            (leaf(3, 4), *panels.arguments),
+            {"backward": True, "window": [0, 4, 1, 7]},
+        ),
         "linear_shared": (
-            (leaf(3, 8), [half, packed], [leaf(5), None], [5, 6], ["relu", ""], "high"),
+            (
+                leaf(3, 8),
+                [half, int16.tensor],
+                ["dense", "int16"],
+                [5, 6],
+                [leaf(5), None],
+                ["relu", ""],
+                "high",
+            ),
             {},
         ),
-        "_forward": ((plain(3, 8), packed, None, 6, True), {}),
-        "linear_packed.default": ((leaf(3, 8), ops._pack_panels(half), 5, leaf(5)), {}),
-        "_packed_backward.default": ((leaf(3, 5), ops._pack_panels(half), 8, "highest"), {}),
-        "_unpack_panels": ((ops._pack_panels(half), torch.tensor([4, 1, 1]), 5), {}),
-        "_unpack_int16": ((packed, torch.tensor([4, 1, 1]), 8), {}),
+        "_decode": ((*int16.arguments, torch.tensor([4, 1, 1]), torch.bfloat16), {}),
+        "_unpack_int16": ((int16.tensor, torch.tensor([4, 1, 1]), 8), {}),
     }
 
 
@@ -200,9 +209,9 @@ BAD_CALLS = [
     lambda new: ops.linear(new(2, 3), new(5, 3), new(4)),
     lambda new: ops.linear(new(2, 3), new(5, 3), activation="tanh"),
     lambda new: ops.linear(new(2, 3), new(5, 3), residual=new(4, 2, 5)),
-    lambda new: ops.linear_packed(new(2, 3), new(5, 3), 5),
-    lambda new: ops.linear_packed(new(2, 3), new(5, 3).short(), 5),
-    lambda new: ops.linear_shared(new(2, 3), [new(5, 3)], [], [5], [""], "highest"),
+    lambda new: ops.linear_stored(new(2, 3), new(5, 3), "int3", 5, 3),
+    lambda new: ops.linear_stored(new(2, 3), new(1, 4, 64).half(), "panels", 5, 4),
+    lambda new: ops.linear_shared(new(2, 3), [new(5, 3)], ["dense"], [5], [], [""], "highest"),
 ]
 
 
@@ -267,7 +276,7 @@ def test_flops_are_counted_as_for_linear(weight_dtype):
                 model(torch.randn(3, 128))
         return counter.get_total_flops()
 
-    stock = mlp().requires_grad_(weight_dtype is None)
+    stock = mlp()
     assert flops(torch_gemm.convert(mlp(), weight_dtype=weight_dtype)) == flops(stock) > 0
 
 
@@ -277,7 +286,7 @@ def test_flops_of_the_other_ops():
         c = torch_gemm.addmm(torch.randn(7), a, b)
         torch_gemm.addmm(c, a, b, out=c)
         torch_gemm.bmm(a.expand(2, 3, 5), b.expand(2, 5, 7))
-        ops.linear_shared(a, [b.T, b.T], [None, None], [7, 7], ["", ""], "highest")
+        ops.linear_shared(a, [b.T, b.T], ["dense"] * 2, [7, 7], [None, None], ["", ""], "highest")
     assert counter.get_total_flops() == 6 * (2 * 3 * 5 * 7)
 
 

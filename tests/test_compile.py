@@ -19,8 +19,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.profiler import profile
 
 import torch_gemm
-from torch_gemm import _ops
-from torch_gemm.backend.layer import Layer
+from torch_gemm.compiler.linear_node import LinearNode
+from torch_gemm.ops import registry
 
 ops = torch.ops.fastgemm
 
@@ -39,14 +39,14 @@ def describe(graph):
 
     def name(node):
         if node.target is ops.linear_shared.default:
-            return f"shared({','.join(activation or '-' for activation in node.args[4])})"
+            return f"shared({','.join(activation or '-' for activation in node.args[5])})"
         steps = [str(node.target.overloadpacket).removeprefix("fastgemm.")]
-        if layer := Layer.of(node):
+        if layer := LinearNode.of(node):
             steps += [layer.activation, layer.residual and "residual"]
         return "+".join(filter(None, steps))
 
     products = [n for n in graph.nodes if any(op in str(n.target) for op in ("mm.", "linear"))]
-    products = [node for node in products if "unpack" not in str(node.target)]
+    products = [node for node in products if node.target is not ops._decode.default]
     return " ".join(f"{count}x{kind}" for kind, count in Counter(map(name, products)).items())
 
 
@@ -92,7 +92,7 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("backend", ["inductor", "fastgemm"])
 @pytest.mark.parametrize("weight_dtype", FORMATS)
-def test_converted_models_compile_once_and_see_writes(weight_dtype, backend):
+def test_converted_models_compile_once_and_see_loads(weight_dtype, backend):
     model = torch_gemm.convert(Block(), weight_dtype=weight_dtype)
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(model, backend=counter, fullgraph=True)
@@ -102,7 +102,7 @@ def test_converted_models_compile_once_and_see_writes(weight_dtype, backend):
         inputs = [x, *(p for p in model.parameters() if p.requires_grad)]
         outcomes = [(y := f(x), *torch.autograd.grad(y, inputs, x)) for f in (compiled, model)]
         torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
-        model.up.weight.data.mul_(-0.5)
+        model.load_state_dict({key: -0.5 * value for key, value in model.state_dict().items()})
     assert counter.frame_count == 1
 
 
@@ -138,7 +138,9 @@ def test_high_precision_is_by_request_and_reaches_backward():
         seen = set()
 
         def capture(graph):
-            seen.add(frozenset(layer.precision for layer in map(Layer.of, graph.nodes) if layer))
+            seen.add(
+                frozenset(layer.precision for layer in map(LinearNode.of, graph.nodes) if layer)
+            )
 
         model = torch_gemm.convert(Block(), filter=lambda name, _: name == "up")
         options["post_grad_custom_post_pass"] = capture
@@ -303,7 +305,7 @@ def test_inference_skips_the_python_autograd_kernels(monkeypatch):
     compiled, calls = torch.compile(model, backend="fastgemm"), []
     with torch.no_grad():
         compiled(x)
-        monkeypatch.setattr(_ops, "is_transforming", lambda: calls.append(1))
+        monkeypatch.setattr(registry, "is_transforming", lambda: calls.append(1))
         compiled(x)
         assert not calls
         torch_gemm.linear(x, model.up.weight)
@@ -426,17 +428,17 @@ def test_hugging_face_models_are_fused():
         "\n".join(lines),
         """\
 bert stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xlinear+gelu 1xaddmm
-bert fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
-bert int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xpacked+gelu 1xpacked
+bert fp16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xstored+gelu 1xstored
+bert int16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xstored+gelu 1xstored
 gpt2 stock: 1xaddmm 1x_attention 2xlinear+residual 1xlinear+gelu_tanh 1xmm
-gpt2 fp16: 2xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh
-gpt2 int16: 2xpacked 1x_attention 2xpacked+residual 1xpacked+gelu_tanh
+gpt2 fp16: 2xstored 1x_attention 2xstored+residual 1xstored+gelu_tanh
+gpt2 int16: 2xstored 1x_attention 2xstored+residual 1xstored+gelu_tanh
 llama stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(silu,-) 1xmm
-llama fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xpacked
-llama int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(silu,-) 1xpacked
+llama fp16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xshared(silu,-) 1xstored
+llama int16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xshared(silu,-) 1xstored
 t5 stock: 1xshared(-,-,-) 1x_attention 2xlinear+residual 1xshared(gelu_tanh,-)
-t5 fp16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(gelu_tanh,-)
-t5 int16: 1xshared(-,-,-) 1x_attention 2xpacked+residual 1xshared(gelu_tanh,-)""",
+t5 fp16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xshared(gelu_tanh,-)
+t5 int16: 1xshared(-,-,-) 1x_attention 2xstored+residual 1xshared(gelu_tanh,-)""",
     )
 
 

@@ -13,7 +13,7 @@ from reference import ops
 from torch.utils.cpp_extension import include_paths
 
 import torch_gemm
-from torch_gemm._native import HAS_CUDA_LIBRARY
+from torch_gemm.native import HAS_CUDA_LIBRARY
 
 ROOT = Path(__file__).parents[1]
 NVCC = ["nvcc", "-std=c++20", "--expt-relaxed-constexpr", "-Werror=all-warnings", f"-I{ROOT}/csrc"]
@@ -43,14 +43,14 @@ def test_cuda_binding_compiles(tmp_path):
     options = ["-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020b000000000000", "-o", tmp_path / "out.o"]
     options += ["-Xcompiler=-fvisibility=hidden"]
     options += [f"-I{folder}" for folder in include_paths()]
-    status, log = run(*NVCC, *options, "-c", ROOT / "csrc/torch/cuda_backend.cpp")
+    status, log = run(*NVCC, *options, "-c", ROOT / "csrc/torch/cuda_device.cpp")
     assert status == 0, log
 
 
 @pytest.mark.skipif(HAS_CUDA_LIBRARY, reason="the library is built")
 def test_without_the_library_a_cuda_call_says_how_to_build_it():
     cuda, a = torch.DispatchKeySet(torch.DispatchKey.CUDA), torch.ones(2, 2)
-    for op, arguments in [(ops.mm, ()), (ops.linear, ()), (ops._forward, (None, 2, False))]:
+    for op, arguments in [(ops.mm, ()), (ops.linear, ()), (ops._forward, (None, 0))]:
         with pytest.raises(RuntimeError, match="TORCH_GEMM_CUDA=1 pip install"):
             op.default.redispatch(cuda, a, a, *arguments)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.utils.cpp_extension import include_paths, library_paths
 
-from torch_gemm._native import HAS_CUDA_LIBRARY
+from torch_gemm.native import HAS_CUDA_LIBRARY
 
 ROOT = Path(__file__).parents[1]
 CSRC, HERE = ROOT / "csrc", ROOT / "tests/cuda"
@@ -63,7 +63,7 @@ def test_cuda_kernels_against_float64_under_sanitizers(checker, suite):
 @pytest.mark.skipif(HAS_CUDA_LIBRARY, reason="would define the ops of the real library again")
 def test_cuda_ops_through_the_real_binding(tmp_path):
     binding = [
-        HERE / "backend_on_cpu.cpp",
+        HERE / "device_on_cpu.cpp",
         CSRC / "torch/operand.cpp",
         *CSRC.glob("torch/*_ops.cpp"),
     ]

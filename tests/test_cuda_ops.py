@@ -10,7 +10,7 @@ from test_differential import Case
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gemm
-from torch_gemm._native import TENSOR_CORES
+from torch_gemm.native import TENSOR_CORES
 
 EMULATED = "TORCH_GEMM_EMULATED" in os.environ
 GPU = torch.cuda.is_available() and not EMULATED
@@ -69,7 +69,9 @@ def test_aligned_operands_with_a_split_k(own_kernels, a_dtype, b_dtype, m):
 
 def test_layers_that_share_an_input(own_kernels):
     x, weights, bias = randn(12, 512), [randn(40, 512, dtype=f16), randn(8, 512)], randn(40)
-    first, second = ops.linear_shared(x, weights, [bias, None], [40, 8], ["", "silu"], "highest")
+    first, second = ops.linear_shared(
+        x, weights, ["dense"] * 2, [40, 8], [bias, None], ["", "silu"], "highest"
+    )
     assert_product(first, x, weights[0].T, c=bias)
     assert_product(second, x, weights[1].T, activation="silu")
 
@@ -82,10 +84,10 @@ def test_gradients(own_kernels):
     assert_product(weight.grad, upstream.T, x)
 
 
-def test_a_packed_weight_is_refused():
-    packed = torch.zeros(64, dtype=torch.int16, device=DEVICE)
-    with pytest.raises(RuntimeError, match="a packed weight is a CPU format"):
-        ops.linear_packed(randn(2, 8), packed, 8)
+def test_a_stored_weight_is_refused():
+    stored = torch.zeros(64, dtype=torch.int16, device=DEVICE)
+    with pytest.raises(RuntimeError, match="a stored weight is a CPU format"):
+        ops.linear_stored(randn(2, 8), stored, "int16", 8, 8)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_the_hand_over_copies_no_operand(dtype, rounds_parts, calls):
     seen = []
     out, a, b, bias = (randn(*shape, dtype=dtype) for shape in [(8, 8), (8, 8), (8, 8), (8,)])
     with cublas_setting("allow_bf16_reduced_precision_reduction", rounds_parts), Recorder():
-        torch_gemm._aten._aten_product(out, a, b, False, bias, 1, 1, None, None)
+        torch_gemm.ops.aten_product._aten_product(out, a, b, False, bias, 1, 1, None, None)
     assert seen == calls
 
 

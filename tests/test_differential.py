@@ -7,9 +7,11 @@ import os
 import random
 
 import torch
-from reference import DTYPES, LAYOUTS, assert_product, laid_out, ops, threads, unpacked
+from reference import DTYPES, LAYOUTS, Stored, assert_product, laid_out, ops, threads
 
-from torch_gemm._aten import ACTIVATIONS
+from torch_gemm.formats import FORMATS
+from torch_gemm.ops.activations import ACTIVATIONS
+from torch_gemm.ops.layer_call import how
 
 CASES = int(os.environ.get("TORCH_GEMM_CASES", "1000"))
 
@@ -85,51 +87,66 @@ class Case:
         assert got.dtype == x.dtype
         assert_product(got, x, weight.T, c=bias, precision=self.precision, **epilogue)
 
-    def pack(self, weights):
-        """The weights in one of the packed formats, and the precision that it is multiplied at."""
-        if self.random.random() < 0.5:
-            return [ops._pack_int16(weight) for weight in weights], "high"
-        return [ops._pack_panels(w.half().contiguous()) for w in weights], self.precision
+    def store(self, weights):
+        """The weights in one of the stored formats, and the precision that it is multiplied at."""
+        format = self.random.choice(["int16", "panels"])
+        stored = [Stored.of(weight, format) for weight in weights]
+        return stored, FORMATS[format].precision_for(self.precision)
 
-    def linear_packed(self):
-        x, ((packed,), precision) = self.tensor(self.m, self.k), self.pack([self.weight()])
+    def linear_stored(self):
+        x, ((stored,), precision) = self.tensor(self.m, self.k), self.store([self.weight()])
         bias, epilogue = self.random.choice([None, self.tensor(self.n)]), self.epilogue()
-        got = ops.linear_packed(x, packed, self.n, bias, precision=self.precision, **epilogue)
-        weight = unpacked(packed, self.n, self.k)
-        assert_product(got, x, weight.T, c=bias, precision=precision, **epilogue)
+        got = stored.linear(x, bias, precision=precision, **epilogue)
+        assert_product(got, x, stored.decoded().T, c=bias, precision=precision, **epilogue)
+
+    def window(self):
+        (stored,), precision = self.store([self.weight()])
+        top, bottom = sorted(self.random.randint(0, self.n) for _ in range(2))
+        left, right = sorted(self.random.randint(0, self.k) for _ in range(2))
+        top -= top % FORMATS[stored.format].units[0]
+        part, backward = stored.decoded()[top:bottom, left:right], self.random.random() < 0.5
+        b = part if backward else part.T
+        x = self.tensor(self.m, len(b))
+        window = [top, bottom, left, right]
+        got = stored.linear(x, precision=precision, backward=backward, window=window)
+        assert_product(got, x, b, precision=precision)
 
     def backward(self):
         grad, x = self.tensor(self.m, self.n), self.tensor(self.m, self.k)
-        stored = weight = self.weight()
-        precision = self.precision
+        weight, precision = self.weight(), self.precision
+        tensor, reading = weight, ()
         if self.random.random() < 0.6:
-            (stored,), precision = self.pack([weight])
-            weight = unpacked(stored, self.n, self.k)
-        high, trained = self.precision == "high", x if stored is weight else None
-        of_x, of_weight, of_bias = ops._backward(grad, trained, stored, self.k, True, True, high)
+            (stored,), precision = self.store([weight])
+            weight, (tensor, *reading) = stored.decoded(), stored.arguments
+        like = self.random.choice(self.dtypes), self.random.random() < 0.5
+        of_x, of_weight, of_bias = ops._backward(
+            grad, tensor, how(precision, *reading), x, *like, True
+        )
         assert_product(of_x, grad, weight, precision=precision)
-        if trained is not None:
-            assert_product(of_weight, grad.T, x, precision=precision)
+        assert_product(of_weight, grad.T, x, precision=precision)
         if of_bias is not None:
             assert_product(of_bias[None], torch.ones(1, self.m), grad)
 
     def linear_shared(self):
         x = self.tensor(self.m, self.k)
         features = [self.n, self.size(8), self.size(6)]
-        stored = weights = [self.tensor(n, self.k).float().contiguous() for n in features]
-        precision = self.precision
+        tensors = weights = [self.tensor(n, self.k).float().contiguous() for n in features]
+        precision, formats = self.precision, ["dense"] * 3
         if self.device == "cpu" and self.random.random() < 0.5:
-            stored, precision = self.pack(weights)
-            weights = [unpacked(p, n, self.k) for p, n in zip(stored, features, strict=True)]
+            stored, precision = self.store(weights)
+            weights, tensors = [each.decoded() for each in stored], [each.tensor for each in stored]
+            formats = [each.format for each in stored]
         biases, names = [self.tensor(self.n), None, self.tensor(features[2])], ["", "silu", ""]
-        results = ops.linear_shared(x, stored, biases, features, names, precision)
+        results = ops.linear_shared(x, tensors, formats, features, biases, names, precision)
         for got, weight, bias, name in zip(results, weights, biases, names, strict=True):
             assert_product(got, x, weight.T, c=bias, activation=name or None, precision=precision)
 
 
 def test_random_products_keep_their_contracts(device):
     checks = [Case.mm, Case.bmm, Case.addmm, Case.linear, Case.linear, Case.linear_shared]
-    checks += [Case.linear_packed, Case.linear_packed, Case.backward] * (device == "cpu")
+    checks += [Case.linear_stored, Case.linear_stored, Case.window, Case.backward] * (
+        device == "cpu"
+    )
     for seed in range(CASES):
         case = Case(seed, device)
         check = case.random.choice(checks)

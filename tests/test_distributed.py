@@ -9,7 +9,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from model_helpers import FROZEN
+from model_helpers import FROZEN, is_compressed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -138,7 +138,6 @@ def frozen_weights_are_sharded(mesh):
         for shard in (split_by_columns_then_rows, lambda m, mesh: fully_shard(m, mesh=mesh)):
             model = shard(convert(mlp(nn.Linear), weight_dtype=weight_dtype), mesh)
             assert model[0].weight.to_local().shape == (128, 128)
-            assert not model[0].weight.requires_grad
             assert_runs_as_stock(model, weight_dtype)
 
 
@@ -168,13 +167,38 @@ def converting_after_fsdp_keeps_the_weights_trainable(mesh):
 
 
 @scenario
-def ddp_trains_the_biases_of_frozen_layers(mesh):
+def ddp_leaves_weights_compressed_until_they_train(mesh):
     model = convert(mlp(nn.Linear))
     single, x = copy.deepcopy(model), torch.randn(8, 128)
     parallel = DistributedDataParallel(model)
-    parallel(half_of(x)).square().mean().backward()
-    single(x).square().mean().backward()
-    torch.testing.assert_close(model[0].bias.grad, single[0].bias.grad, rtol=0, atol=1e-7)
+    assert is_compressed(model)
+    for module, rows in ((parallel, half_of(x)), (single, x)):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(rows).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), single.state_dict(), rtol=0, atol=1e-6)
+
+
+@scenario
+def converting_under_ddp_keeps_the_processes_in_step(mesh):
+    parallel = DistributedDataParallel(mlp(nn.Linear))
+    convert(parallel.module)
+    assert torch_gemm.summary(parallel).rows[0].reason == "held by DistributedDataParallel"
+    assert_trains_as_stock(parallel, half_of)
+
+
+@scenario
+def compressed_shards_train(mesh):
+    whole_model = convert(mlp(nn.Linear))
+    model, x = convert(split_by_columns_then_rows(mlp(nn.Linear), mesh)), torch.randn(8, 128)
+    assert is_compressed(model)
+    for each in (model, whole_model):
+        each(x).square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=0.5).step()
+    for got, want in zip(model.parameters(), whole_model.parameters(), strict=True):
+        torch.testing.assert_close(whole(got), want, rtol=0, atol=1e-6)
 
 
 def run_scenarios(rank, folder):

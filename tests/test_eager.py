@@ -88,7 +88,7 @@ def test_only_what_the_gradients_need_is_kept():
     saved, x = [], torch.randn(4, 200)
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         pair(None)[0](x)
-        pair(torch.bfloat16)[0](x.clone().requires_grad_())
+        pair(torch.bfloat16)[0].requires_grad_(False)(x.clone().requires_grad_())
     assert [tensor.shape for tensor in saved] == [(4, 200), (128, 200)]
 
 

@@ -1,8 +1,10 @@
 """Bad input raises an error that names the cause, and changes nothing."""
+# ruff: noqa: E501  (the expected messages)
 
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -108,38 +110,47 @@ def test_a_result_too_large_to_allocate():
     assert_expected_inline(
         text,
         """\
-fastgemm.mm: not enough memory to allocate a result of shape [16777216, 16777216]
-fastgemm.linear: not enough memory to allocate a result of shape [1099511627776, 1099511627776]
+fastgemm.mm: DefaultCPUAllocator: can't allocate memory (for a result of shape [16777216, 16777216])
+fastgemm.linear: DefaultCPUAllocator: can't allocate memory (for a result of shape [1099511627776, 1099511627776])
 """,
     )
 
 
-def test_bad_packed_weights():
-    x, packed = torch.ones(2, 8), ops._pack_int16(torch.ones(4, 8))
-    newer = packed.clone()
+def test_bad_stored_weights():
+    x, stored = torch.ones(2, 8), ops._encode(torch.ones(4, 8), "int16")
+    newer = stored.clone()
     newer[2] = 2
+    linear = partial(ops.linear_stored, x)
     text = messages(
-        lambda: ops.linear_packed(x, packed, 5),
-        lambda: ops.linear_packed(x[:, :7], packed, 4),
-        lambda: ops.linear_packed(x, packed[:-2], 4),
-        lambda: ops.linear_packed(x, torch.zeros_like(packed), 4),
-        lambda: ops.linear_packed(x, newer, 4),
-        lambda: ops.linear_packed(x, x, 4),
-        lambda: ops.linear_packed(x, torch.zeros(1, 8, 64).half(), 65),
-        lambda: ops.linear_packed(x, torch.zeros(1, 9, 64).half(), 64),
-        lambda: ops._unpack_int16(packed, torch.tensor([4]), 8),
+        lambda: linear(stored, "int16", 5, 8),
+        lambda: ops.linear_stored(x[:, :7], stored, "int16", 4, 8),
+        lambda: linear(stored[:-2], "int16", 4, 8),
+        lambda: linear(torch.zeros_like(stored), "int16", 4, 8),
+        lambda: linear(newer, "int16", 4, 8),
+        lambda: linear(x, "int16", 4, 8),
+        lambda: linear(stored, "int17", 4, 8),
+        lambda: linear(stored, "int16", -4, 8),
+        lambda: linear(stored, "int16", 4, 8, window=[0, 4, 1, 9]),
+        lambda: linear(stored, "int16", 4, 8, window=[1, 4, 0, 8]),
+        lambda: linear(torch.zeros(1, 8, 64).half(), "panels", 65, 8),
+        lambda: linear(torch.zeros(1, 9, 64).half(), "panels", 64, 8),
+        lambda: ops._decode(stored, "int16", 4, 8, torch.tensor([4]), torch.float32),
     )
     assert_expected_inline(
         text,
         """\
-fastgemm.linear: the packed weight does not have 5 output features
+fastgemm.linear: the tensor is not a weight of shape [5, 8] in the format 'int16': its header gives another shape
 fastgemm.linear: x of shape [2, 7] does not fit a weight of shape [4, 8]
-the packed weight is damaged: its size does not match its header
-the int16 tensor is not a packed weight; make one with weight_dtype=torch.int16
-the packed weight has format version 2, which needs a newer torch_gemm
-fastgemm.linear: a packed weight must be a contiguous 1-D int16 or 3-D float16 tensor
-fastgemm.linear: the packed weight does not have 65 output features
-fastgemm.linear: x of shape [2, 8] does not fit a weight of shape [64, 9]
+fastgemm.linear: the tensor is not a weight of shape [4, 8] in the format 'int16': it is Short[224] instead of Short[226]
+fastgemm.linear: the tensor is not a weight of shape [4, 8] in the format 'int16': it lacks that format's header
+fastgemm.linear: the tensor is not a weight of shape [4, 8] in the format 'int16': it has format version 2, which needs a newer torch_gemm
+fastgemm.linear: the tensor is not a weight of shape [4, 8] in the format 'int16': it is Float[2, 8] instead of Short[226]
+fastgemm.linear: there is no weight format called 'int17'
+fastgemm.linear: a weight of shape [-4, 8] has no window [0, -4, 0, 8]
+fastgemm.linear: a weight of shape [4, 8] has no window [0, 4, 1, 9]
+fastgemm.linear: a window must start at a multiple of 16
+fastgemm.linear: the tensor is not a weight of shape [65, 8] in the format 'panels': it is Half[1, 8, 64] instead of Half[2, 8, 64]
+fastgemm.linear: the tensor is not a weight of shape [64, 8] in the format 'panels': it is Half[1, 9, 64] instead of Half[1, 8, 64]
 index 4 is out of range for a weight of 4 rows
 """,
     )

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import unpacked
+from reference import Stored
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vmap
@@ -17,8 +17,8 @@ import torch_gemm
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 
 ops = torch.ops.fastgemm
-PACKED = ops._pack_int16(torch.linspace(-1, 2, 12).view(4, 3))
-UNPACKED = unpacked(PACKED, 4, 3).double()
+STORED = Stored.of(torch.linspace(-1, 2, 12).view(4, 3), "int16")
+UNPACKED = STORED.decoded().double()
 
 
 def exact_layer(x, weight, bias, residual):
@@ -26,7 +26,9 @@ def exact_layer(x, weight, bias, residual):
 
 
 def shared(x, first, second):
-    results = ops.linear_shared(x, [first, second], [None] * 2, [4, 4], ["silu", ""], "highest")
+    results = ops.linear_shared(
+        x, [first, second], ["dense"] * 2, [4, 4], [None] * 2, ["silu", ""], "highest"
+    )
     return results[0] * results[1]
 
 
@@ -46,8 +48,8 @@ CASES = {
         [(2, 2, 3), (4, 3), (4,), (2, 4)],
     ),
     "raw linear of a vector": (ops.linear, F.linear, [(3,), (4, 3), (4,)]),
-    "linear_packed": (
-        lambda x, b, r: ops.linear_packed(x, PACKED, 4, b, activation="silu", residual=r),
+    "linear_stored": (
+        lambda x, b, r: STORED.linear(x, b, activation="silu", residual=r),
         lambda x, b, r: exact_layer(x, UNPACKED, b, r),
         [(2, 3), (4,), (2, 4)],
     ),
@@ -164,6 +166,8 @@ def test_per_sample_gradients_of_an_ensemble():
     torch.testing.assert_close(gradients(torch_gemm.FastLinear(6, 4)), gradients(nn.Linear(6, 4)))
 
 
-def test_vmap_refuses_a_batch_of_packed_weights():
-    with pytest.raises(RuntimeError, match="cannot map over a packed weight"):
-        vmap(lambda packed: ops.linear_packed(torch.ones(3), packed, 4))(PACKED.expand(2, -1))
+def test_vmap_refuses_a_batch_of_stored_weights():
+    with pytest.raises(RuntimeError, match="cannot map over a compressed weight"):
+        vmap(lambda stored: ops.linear_stored(torch.ones(3), stored, "int16", 4, 3))(
+            STORED.tensor.expand(2, -1)
+        )

@@ -1,10 +1,11 @@
 """The "high" bound holds on hostile numbers, and friendly ones keep the int16 kernel."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
-from reference import assert_product, laid_out, ops, unpacked
+from reference import Stored, assert_product, laid_out, on_route, ops
 
 
 def gaussian(rows, k):
@@ -69,11 +70,13 @@ def int16_share(call):
 
 
 def check_both_routes(x, weight):
-    n, k = weight.shape
-    got = ops.linear(x, laid_out(weight, random.choice(["rows", "cols"])), precision="high")
+    stored, k = Stored.of(weight.nan_to_num(0, 0, 0), "int16"), weight.shape[1]
+    with on_route("int16") if k >= 128 else nullcontext():
+        got = ops.linear(x, laid_out(weight, random.choice(["rows", "cols"])), precision="high")
     assert_product(got, x, weight.T, precision="high")
-    packed = ops._pack_int16(weight.nan_to_num(0, 0, 0))
-    assert_product(ops.linear_packed(x, packed, n), x, unpacked(packed, n, k).T, precision="high")
+    with on_route("stored_int16") if k >= 64 else nullcontext():
+        got = stored.linear(x)
+    assert_product(got, x, stored.decoded().T, precision="high")
 
 
 @pytest.mark.parametrize("x_kind", KINDS)
@@ -81,7 +84,6 @@ def test_the_bound_holds_for_every_pairing_of_kinds(isa, x_kind):
     random.seed(x_kind)
     for make_weight in KINDS.values():
         k = random.choice([255, 256, 300, 513])
-        # Large enough that "high" is worth its rounding.
         check_both_routes(KINDS[x_kind](260, k), make_weight(200, k))
 
 
@@ -113,13 +115,13 @@ def test_the_guard_lets_go_just_where_the_bound_would_break():
     """Every value loses 0.499 of a step, which is 2^-9 of a value of 255.5 steps."""
     weight = torch.ones(512, 256)
     weight[:, :11] = 0
-    packed = ops._pack_int16(weight)
+    stored = Stored.of(weight, "int16")
     for steps, wanted_share in [(250, 0), (350, 1)]:
         x = torch.full((2, 256), steps + 0.499)
         x[:, 0], x[:, 1:11] = 32760, 6000  # a step of 1, and too many outliers to split off
-        got, share = int16_share(lambda x=x: ops.linear_packed(x, packed, 512))
+        got, share = int16_share(lambda x=x: stored.linear(x))
         assert share == wanted_share
-        assert_product(got, x, unpacked(packed, 512, 256).T, precision="high")
+        assert_product(got, x, stored.decoded().T, precision="high")
 
 
 FRIENDLY = {
@@ -134,11 +136,9 @@ FRIENDLY = {
 @pytest.mark.parametrize("shape", FRIENDLY.values(), ids=FRIENDLY)
 def test_typical_activations_keep_the_int16_kernel(isa, shape):
     x, weight = shape(torch.randn(48, 1200)), torch.randn(512, 1200)
-    packed = ops._pack_int16(weight)
-    # With few rows, every path reads the int16 words as they are stored.
-    got, share = int16_share(
-        lambda: torch.cat([ops.linear_packed(rows, packed, 512) for rows in x.split(2)])
-    )
+    stored = Stored.of(weight, "int16")
+    with on_route("stored_int16"):
+        got, share = int16_share(lambda: stored.linear(x))
     assert share > 0.95
     want = x.double() @ weight.double().T
     assert torch.dist(got.double(), want) < 4e-4 * want.norm()
@@ -147,9 +147,8 @@ def test_typical_activations_keep_the_int16_kernel(isa, shape):
 @pytest.mark.parametrize("layouts", [("rows", "rows"), ("rows", "cols"), ("cols", "rows")])
 def test_high_rounds_ordinary_operands_on_the_fly(isa, layouts):
     a, b = (laid_out(torch.randn(400, 400), layout) for layout in layouts)
-    if not ops._plan(a, b, "high", False, 1).startswith("int16"):
-        pytest.skip("this path has nothing to gain from int16")
-    got, share = int16_share(lambda: ops.mm(a, b, precision="high"))
+    with on_route("int16"):
+        got, share = int16_share(lambda: ops.mm(a, b, precision="high"))
     assert share == 1
     want = a.double() @ b.double()
     assert 1e-5 * want.norm() < torch.dist(got.double(), want) < 4e-4 * want.norm()

@@ -129,5 +129,4 @@ def test_lora_trains_and_merges(build, weight_dtype, variant):
     assert (adapted - original).norm() > 0.1 * original.norm()
     merged = model.merge_and_unload(safe_merge=variant == "safe merge")
     assert_near(logits(merged), adapted, weight_dtype)
-    if variant != "dora":  # which assigns new tensors
-        assert torch_gemm.summary(merged) == before
+    assert torch_gemm.summary(torch_gemm.convert(merged, weight_dtype=weight_dtype)) == before

@@ -1,11 +1,19 @@
-"""The packed int16 weight, which pickles and exported models store."""
+"""The int16 weight, which pickles and exported models store."""
 
 import hashlib
 
 import numpy as np
 import pytest
 import torch
-from reference import DTYPES, LAYOUTS, assert_product, laid_out, ops, unpacked
+from reference import DTYPES, LAYOUTS, Stored, laid_out, ops
+
+
+def encoded(weight):
+    return ops._encode(weight, "int16")
+
+
+def rounded(weight):
+    return Stored.of(weight, "int16").decoded()
 
 
 def uneven_weight(n=37, k=2301):
@@ -17,8 +25,8 @@ def uneven_weight(n=37, k=2301):
 
 def test_version_1_is_laid_out_as_the_docs_say():
     weight = uneven_weight()
-    packed = ops._pack_int16(weight)
-    raw, groups, pairs, blocks = packed.numpy().tobytes(), 3, 1151, 9
+    stored = encoded(weight)
+    raw, groups, pairs, blocks = stored.numpy().tobytes(), 3, 1151, 9
     assert raw[:8] == b"FG16\x01\0\0\0"
     assert np.frombuffer(raw, "<i8", 3, 8).tolist() == [37, 2301, 1]
     values = np.frombuffer(raw, "<i2", groups * pairs * 32, 64)
@@ -28,7 +36,7 @@ def test_version_1_is_laid_out_as_the_docs_say():
     values = values.reshape(groups, pairs, 16, 2).transpose(0, 2, 1, 3).reshape(48, -1)
     scales = scales.reshape(groups, blocks, 16).transpose(0, 2, 1).reshape(48, -1).repeat(256, 1)
     decoded = values[:37, :2301] * scales[:37, :2301] * balance
-    assert torch.equal(torch.from_numpy(decoded), unpacked(packed, 37, 2301))
+    assert torch.equal(torch.from_numpy(decoded), rounded(weight))
     # Stored weights carry their guard summaries, so a change to these bytes needs a new version.
     assert hashlib.sha256(raw).hexdigest()[:16] == "16e200f80758fc59"
 
@@ -36,30 +44,23 @@ def test_version_1_is_laid_out_as_the_docs_say():
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e25])
 def test_every_row_and_column_keeps_its_precision(scale):
     weight = torch.randn(200, 700) * 10 ** torch.randn(200, 1) * 10 ** torch.randn(700) * scale
-    error = (unpacked(ops._pack_int16(weight), 200, 700) - weight).double()
+    error = (rounded(weight) - weight).double()
     for dim in (0, 1):
         assert (error.norm(dim=dim) < 1e-3 * weight.double().norm(dim=dim)).all()
 
 
 def test_a_weight_does_not_drift_through_checkpoints():
-    stored = unpacked(ops._pack_int16(torch.randn(500, 1000)), 500, 1000)
-    assert torch.equal(unpacked(ops._pack_int16(stored), 500, 1000), stored)
+    stored = rounded(torch.randn(500, 1000))
+    assert torch.equal(rounded(stored), stored)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_packing_depends_on_the_values_alone(isa, dtype):
+def test_encoding_depends_on_the_values_alone(isa, dtype):
     weight = torch.randn(33, 301).to(dtype)
-    wanted = ops._pack_int16(weight.float())
+    wanted = encoded(weight.float())
     for layout in LAYOUTS:
-        assert torch.equal(ops._pack_int16(laid_out(weight, layout)), wanted)
+        assert torch.equal(encoded(laid_out(weight, layout)), wanted)
 
 
 def test_it_takes_about_two_bytes_an_element():
-    assert ops._pack_int16(torch.randn(768, 768)).nbytes < 2.03 * 768 * 768
-
-
-def test_the_op_that_saved_programs_call_stays():
-    x, bias, packed = torch.randn(3, 300), torch.randn(20), ops._pack_int16(torch.randn(20, 300))
-    got = ops.linear_int16.default(x, packed, 20, bias, activation="relu", residual=bias)
-    epilogue = {"c": bias, "activation": "relu", "residual": bias}
-    assert_product(got, x, unpacked(packed, 20, 300).T, precision="high", **epilogue)
+    assert encoded(torch.randn(768, 768)).nbytes < 2.03 * 768 * 768

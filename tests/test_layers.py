@@ -19,12 +19,14 @@ from model_helpers import (
     converted_copy,
     fast_layer,
     frozen_formats,
+    is_compressed,
 )
 from reference import assert_product
 from torch import nn
 
 import torch_gemm
-from torch_gemm import FastLinear, FrozenWeight
+from torch_gemm import FastLinear
+from torch_gemm.weight.store import Store
 
 
 def assert_computes(layer, x):
@@ -112,27 +114,20 @@ def test_from_linear_leaves_the_original(weight_dtype):
 
 
 @frozen_formats
-def test_gradients_pass_through_a_frozen_layer(weight_dtype):
+def test_a_compressed_layer_gives_every_gradient(weight_dtype):
     layer, x, grad = fast_layer(weight_dtype), torch.randn(9, 96), torch.randn(9, 61)
     layer(x.requires_grad_()).backward(grad)
     assert_product(x.grad, grad, layer.weight.clone(), precision="high")
     torch.testing.assert_close(layer.bias.grad, grad.sum(0))
-    assert layer.weight.grad is None
-
-
-@frozen_formats
-def test_a_frozen_weight_refuses_training(weight_dtype):
-    layer = fast_layer(weight_dtype)
-    for unfreeze in (layer.requires_grad_, lambda: setattr(layer.weight, "requires_grad", True)):
-        with pytest.raises(RuntimeError, match="weight_dtype=None"):
-            unfreeze()
+    assert_product(layer.weight.grad, grad.T, x, precision="high")
+    assert is_compressed(layer)
 
 
 @frozen_formats
 def test_an_alias_or_a_new_parameter_gets_a_gradient(weight_dtype):
     layer, x = fast_layer(weight_dtype), torch.randn(9, 96)
     trainable = nn.Parameter(layer.weight)
-    assert type(trainable) is nn.Parameter
+    assert trainable.requires_grad
     for weight in (trainable, layer.weight.detach().requires_grad_()):
         torch.func.functional_call(layer, {"weight": weight}, x).sum().backward()
         torch.testing.assert_close(weight.grad, x.sum(0).expand(61, 96))
@@ -209,7 +204,8 @@ def test_the_meta_device(weight_dtype):
     moved.to_empty(device="cpu").load_state_dict(stock.state_dict())
     built.load_state_dict(stock.state_dict(), assign=True)
     for layer in (moved, built):
-        assert_near(layer(x), stock(x), None)
+        assert_near(layer(x), stock(x), weight_dtype)
+        assert is_compressed(layer) == (weight_dtype is not None)
 
 
 @all_formats
@@ -271,7 +267,7 @@ def test_calls_from_several_threads(weight_dtype):
 @frozen_formats
 def test_a_product_with_the_weight_needs_no_decoded_copy(weight_dtype, monkeypatch):
     layer, x = fast_layer(weight_dtype), torch.randn(2, 5, 96)
-    monkeypatch.delattr(FrozenWeight, "_whole")
+    monkeypatch.delattr(Store, "_decode")
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert torch.equal(F.linear(x, layer.weight, layer.bias), layer(x))
@@ -315,7 +311,7 @@ def test_bad_arguments():
         lambda: FastLinear(3, 4, precision="medium"),
         lambda: FastLinear.from_linear(nn.Conv1d(3, 4, 1)),
         lambda: FastLinear.from_linear(Scaled(3, 4)),
-        lambda: torch_gemm.convert(nn.Linear(3, 4), weight_dtype=torch.int8),
+        lambda: torch_gemm.convert(nn.Linear(3, 4), weight_dtype=torch.int32),
         lambda: torch_gemm.convert({}),
         lambda: fast_layer(torch.float16)(torch.randn(2, 5)),
     ]
@@ -330,7 +326,7 @@ def test_bad_arguments():
 precision must be 'highest' or 'high', not 'medium'
 from_linear needs an nn.Linear, not Conv1d
 This layer cannot become a FastLinear: has its own forward.
-weight_dtype must be torch.float16, torch.bfloat16, torch.int16 or None, not torch.int8
+weight_dtype must be torch.float16, torch.bfloat16, torch.int16 or None, not torch.int32
 convert needs a torch.nn.Module, not dict
 fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",
     )

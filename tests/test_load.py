@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from reference import assert_product, ops, threads
+from reference import Stored, assert_product, ops, threads
 
 
 def untouched(count, dtype):
@@ -55,7 +55,7 @@ def test_a_weight_of_more_than_2_to_the_31_elements():
 
 def test_memory_does_not_grow_over_100_000_calls_of_changing_shapes():
     draw, data = random.Random(0), torch.randn(64, 200)
-    formats = ops._pack_int16(data), ops._pack_panels(data.half())
+    formats = [Stored.of(data, format) for format in ops._formats()[1:]]
 
     def run(calls):
         for _ in range(calls // 5):
@@ -63,9 +63,11 @@ def test_memory_does_not_grow_over_100_000_calls_of_changing_shapes():
             a, weight, bias = data[:m, :k], data[:n, :k], data[0, :n]
             ops.linear(a, weight, bias, activation="relu", precision="high")
             ops.addmm(bias, a, weight.T, out_dtype=torch.float16)
-            ops.linear_packed(data[:m], draw.choice(formats), 64)
-            ops._backward(data[:m, :n], a, weight, k, True, True, False)
-            ops.linear_shared(a, [weight, weight], [bias, None], [n, n], ["", "gelu"], "highest")
+            draw.choice(formats).linear(data[:m])
+            ops._backward(data[:m, :n], weight, 0, a, torch.float32, False, True)
+            ops.linear_shared(
+                a, [weight, weight], ["dense"] * 2, [n, n], [bias, None], ["", "gelu"], "highest"
+            )
 
     run(10_000)
     before = allocated_bytes()

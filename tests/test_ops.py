@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from reference import DTYPES, LAYOUTS, assert_product, laid_out, ops, threads
 
-from torch_gemm._aten import ACTIVATIONS
+from torch_gemm.ops.activations import ACTIVATIONS
 
 
 @pytest.mark.parametrize("layout", ["rows", "cols", "strided"])

@@ -11,7 +11,7 @@ from torch_gemm import FastLinear
 
 def test_panels_are_laid_out_as_the_docs_say():
     weight = torch.randn(130, 37).half()
-    panels = ops._pack_panels(weight)
+    panels = ops._encode(weight, "panels")
     assert (panels.shape, panels.dtype) == ((3, 37, 64), torch.float16)
     for n in range(192):
         want = weight[n] if n < 130 else torch.zeros(37).half()

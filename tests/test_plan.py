@@ -56,9 +56,9 @@ def test_large_products_stay_balanced_from_1_to_128_threads(isa, shape, linear):
 @pytest.mark.parametrize("shape", [(1, 14336, 4096), (37, 4096, 4096), (1024, 768, 3072)])
 def test_products_on_stored_panels_stay_balanced(isa, shape):
     m, n, k = shape
-    a, panels = torch.empty(m, k), torch.empty(n // 64, k, 64, dtype=torch.float16)
+    a, panels = torch.empty(m, k), torch.empty(k, n)
     for threads in range(1, 129):
-        plan = ops._plan(a, panels, "highest", True, threads)
+        plan = ops._plan(a, panels, "highest", True, threads, "panels")
         assert efficiency(plan, *shape, threads) > 0.65, (threads, plan)
 
 
@@ -90,7 +90,7 @@ def test_typical_plans(isa):
         describe(8, 16, 500_000, 8),
         describe(4, 40, 9000, 1, transposed_b=False),
         describe(4000, 1000, 16, 8, linear=True),
-        ops._plan(torch.empty(1, 4096), torch.empty(64, 4096, 64).half(), "highest", True, 8),
+        ops._plan(torch.empty(1, 4096), torch.empty(4096, 4096), "highest", True, 8, "panels"),
     ]
     assert_expected_inline(
         "\n".join(plans),
@@ -102,5 +102,5 @@ dot transposed mc=1 nc=1024 kc=2048 grid=1x8x1 unit=4 threads=8
 dot mc=8 nc=32 kc=1280 grid=1x1x8 unit=4 threads=8
 direct mc=6 nc=128 kc=448 grid=1x1x1 unit=4 threads=1
 shallow mc=500 nc=1024 kc=64 grid=8x1x1 unit=4 threads=8
-outer in-place mc=1 nc=512 kc=1024 grid=1x8x1 unit=32 threads=8""",
+panels mc=1 nc=512 kc=1024 grid=1x8x1 unit=32 threads=8""",
     )

@@ -1,14 +1,23 @@
-"""Frozen weights: the storage rule, reads, and writes that are seen or raise."""
+"""Compressed weights: the storage rule, reads, and writes."""
 # ruff: noqa: E501  (the expected reasons)
 
+import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from model_helpers import FROZEN, all_formats, assert_near, fast_layer, frozen_formats
-from reference import ops, unpacked
+from model_helpers import (
+    FROZEN,
+    all_formats,
+    assert_near,
+    fast_layer,
+    frozen_formats,
+    is_compressed,
+)
+from reference import Stored, ops
 from torch import nn
 
 import torch_gemm
@@ -139,7 +148,7 @@ READS = [
 @frozen_formats
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_reads_match_an_ordinary_tensor(weight_dtype, mode):
-    weight = fast_layer(weight_dtype).weight
+    weight = fast_layer(weight_dtype).weight.requires_grad_(False)
     plain = weight.clone()
     assert type(plain) is torch.Tensor
     for read in READS:
@@ -185,16 +194,16 @@ WRITES = {
 def test_a_write_is_seen(weight_dtype, mode, write):
     stock, x = nn.Linear(96, 61, bias=False), torch.randn(5, 96)
     layer = fast_layer(weight_dtype, bias=False)
-    layer.load_state_dict(stock.state_dict())
+    stock.load_state_dict(layer.state_dict())
     alias = layer.weight.detach()
     with mode():
         layer(x)
         WRITES[write](layer)
         WRITES[write](stock)
         assert_near(layer(x), stock(x), weight_dtype)
-    if write != "data =":
-        assert torch.equal(alias, layer.weight)
-        assert isinstance(layer.weight, FrozenWeight) == (weight_dtype is not None)
+    assert torch.equal(layer.weight, stock.weight) or write == "load"
+    assert torch.equal(alias, layer.weight) or write == "data ="
+    assert is_compressed(layer) == (write == "load" and weight_dtype is not None)
 
 
 @all_formats
@@ -209,54 +218,90 @@ def test_assigned_data_stays_an_alias(weight_dtype):
 def test_assigned_compressed_data_stays_an_alias(weight_dtype):
     layer, other = fast_layer(torch.float16, bias=False), fast_layer(weight_dtype, 96, 64)
     layer.weight.data = other.weight.data
-    other.weight.zero_()
+    other.weight.data.zero_()
     assert isinstance(layer.weight, nn.Parameter)
     assert torch.equal(layer(torch.randn(96)), torch.zeros(64))
 
 
-@all_formats
-def test_a_write_through_numpy_is_seen_or_raises(weight_dtype):
-    layer = fast_layer(weight_dtype, bias=False)
-    for array in (layer.weight.detach().numpy(), np.asarray(layer.state_dict()["weight"])):
-        if weight_dtype is None:
-            array[:] = 0
-            assert not layer(torch.randn(96)).any()
-        else:
-            with pytest.raises(ValueError, match="read-only"):
-                array[:] = 0
-
-
+@frozen_formats
 @pytest.mark.parametrize(
-    ("weight_dtype", "value"),
-    [(torch.float16, 1e5), (torch.float16, 1e-7), (torch.int16, 1e35), (torch.bfloat16, 1e-42)],
+    "share",
+    [
+        lambda layer: layer.weight.detach().numpy(),
+        lambda layer: np.asarray(layer.state_dict()["weight"]),
+        lambda layer: np.from_dlpack(layer.weight.data),
+        lambda layer: torch.empty(0).set_(layer.weight.untyped_storage()).view(61, 96),
+        lambda layer: torch.empty(0).set_(layer.weight.data),
+    ],
 )
-def test_a_write_that_does_not_fit_raises_and_changes_nothing(weight_dtype, value):
+def test_memory_that_was_handed_out_is_the_weight(weight_dtype, share):
     layer = fast_layer(weight_dtype, bias=False)
-    before = layer.weight.clone()
-    for write in (
-        lambda: layer.weight[3].fill_(value),
-        lambda: layer.state_dict()["weight"].fill_(value),
-        lambda: layer.load_state_dict({"weight": torch.full((61, 96), value)}),
-    ):
-        with pytest.raises(RuntimeError, match="cannot hold the values"):
-            write()
-        assert torch.equal(layer.weight, before)
+    assert torch.equal(torch.as_tensor(share(layer)), layer.weight)
+    assert is_compressed(layer)
+    array = share(layer)
+    layer(torch.randn(96))
+    array[:] = 0
+    assert not layer(torch.randn(96)).any()
+    del array
+    assert not layer.weight.any()
 
 
 @frozen_formats
-def test_what_cannot_be_applied_raises(weight_dtype):
-    weight = fast_layer(weight_dtype).weight
-    for change in (weight.t_, lambda: weight.resize_(4), lambda: weight.set_(torch.ones(3))):
-        with pytest.raises(RuntimeError, match="layout of a compressed weight"):
-            change()
-    with pytest.raises(RuntimeError, match="no bits to view"):
-        weight.view(torch.int32)
-    with pytest.raises(BufferError, match="no memory to share"):
-        torch.from_dlpack(weight)
-    row = weight[0]
-    with pytest.raises(RuntimeError, match="while a view of it"):
-        weight.data = torch.ones(61, 96)
-    assert torch.equal(row, weight[0])
+def test_its_address_can_be_read_and_is_its_own(weight_dtype):
+    layer, other = fast_layer(weight_dtype), fast_layer(weight_dtype)
+    address = layer.weight.data_ptr()
+    assert ctypes.c_float.from_address(address + 4).value == layer.weight[0, 1].item()
+    assert is_compressed(layer)
+    assert other.weight.data_ptr() != address == layer.weight.data_ptr()
+
+
+@frozen_formats
+@pytest.mark.parametrize("value", [1e5, 1e-7, 1e35, 1e-42, torch.nan])
+def test_a_write_is_exact_and_changes_nothing_else(weight_dtype, value):
+    layer = fast_layer(weight_dtype, bias=False)
+    want = layer.weight.detach().clone()
+    want[3, 4] = layer.weight.data[3, 4] = value
+    torch.testing.assert_close(layer.weight.detach().clone(), want, rtol=0, atol=0, equal_nan=True)
+    assert torch_gemm.summary(layer).rows[0].reason == "thawed by a write or a cast"
+
+
+@frozen_formats
+def test_a_write_of_the_same_values_leaves_it_compressed(weight_dtype):
+    layer = fast_layer(weight_dtype)
+    stored = layer.weight.stored
+    layer.weight.data.mul_(1)
+    layer.weight.data[3] = layer.weight.data[3].clone()
+    layer.load_state_dict(layer.state_dict())
+    assert layer.weight.stored is stored
+
+
+@frozen_formats
+def test_writes_from_many_threads_all_arrive(weight_dtype):
+    for _ in range(5):
+        layer = fast_layer(weight_dtype)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda row, w=layer.weight.data: w[row].fill_(row), range(61)))
+        assert torch.equal(layer.weight, torch.arange(61.0)[:, None].expand(61, 96))
+
+
+@frozen_formats
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w.t_(),
+        lambda w: w.unsqueeze_(0),
+        lambda w: w.resize_(4),
+        lambda w: w.resize_(62, 96)[61].zero_(),
+        lambda w: w.set_(torch.ones(3)),
+        lambda w: w.view(torch.int32)[2].bitwise_and_(-65536),
+        lambda w: w.apply_(abs),
+    ],
+)
+def test_changes_of_geometry_and_of_bits(weight_dtype, change):
+    weight = fast_layer(weight_dtype).requires_grad_(False).weight
+    plain = weight.clone()
+    change(weight), change(plain)
+    assert torch.equal(weight, plain)
 
 
 @all_formats
@@ -274,8 +319,12 @@ def receive_from_rank_zero(rank, store):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for weight_dtype in FROZEN:
         layer = converted(ramp() * (rank + 1), weight_dtype)
-        torch.distributed.broadcast(layer.weight, src=0)
-        assert_near(layer.weight.clone(), ramp(), weight_dtype)
+        torch.distributed.broadcast(layer.weight.data, src=0)
+        assert torch.equal(layer.weight, converted(ramp(), weight_dtype).weight)
+        layer = converted(ramp() * (rank + 1), weight_dtype)
+        for entry in layer.state_dict().values():
+            torch.distributed.broadcast(entry, src=0)
+        assert torch.equal(layer.weight, converted(ramp(), weight_dtype).weight)
     torch.distributed.destroy_process_group()
 
 
@@ -283,12 +332,16 @@ def test_a_broadcast_is_seen(tmp_path):
     torch.multiprocessing.spawn(receive_from_rank_zero, (tmp_path / "store",), nprocs=2)
 
 
-@pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16, torch.int16])
+@pytest.mark.parametrize("format", ops._formats())
 @pytest.mark.parametrize("shape", [(1, 1), (5, 37), (300, 129), (33, 2500)])
-def test_the_measured_rounding_error_is_that_of_the_worst_row_or_column(isa, storage, shape):
+def test_the_measured_rounding_error_is_that_of_the_worst_row_or_column(isa, format, shape):
     given = torch.randn(shape) * 10 ** torch.randn(shape[0], 1) * 10 ** torch.randn(shape[1]) / 1e5
-    stored = ops._pack_int16(given) if storage == torch.int16 else given.to(storage)
-    kept = unpacked(stored, *shape) if storage == torch.int16 else stored
+    stored = (
+        Stored(given.bfloat16(), format, *shape) if format == "dense" else Stored.of(given, format)
+    )
+    kept = stored.decoded()
     errors = kept.double() - given.double()
     want = max((errors.norm(dim=dim) / given.double().norm(dim=dim)).max() for dim in (0, 1))
-    assert ops._rounding_error(given, stored) == pytest.approx(want.item(), rel=1e-6)
+    for laid_out in (given, given.T.contiguous().T):
+        error = ops._rounding_error(laid_out, stored.tensor, format)
+        assert error == pytest.approx(want.item(), rel=1e-6)

@@ -2,12 +2,15 @@
 
 import torch
 
-from ._kinds import restore_layer
-from .conversion import convert, revert
-from .functional import addmm, bmm, linear, mm
-from .layers import FastLinear
-from .report import Summary, summary
-from .weights import FrozenWeight, restore_weight
+from .conversion.convert import convert, revert
+from .conversion.summary import Summary, summary
+from .nn.kinds import restore_layer
+from .nn.linear import FastLinear
+from .ops.addmm import addmm
+from .ops.bmm import bmm
+from .ops.linear import linear
+from .ops.mm import mm
+from .weight.frozen import FrozenWeight, restore_weight
 
 __all__ = [
     "FastLinear",

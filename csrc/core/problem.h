@@ -1,42 +1,16 @@
-// The description of one matrix product, shared by every backend. Plain data, no torch.
+// The description of one matrix product, shared by every device. Plain data, no torch.
 #pragma once
 
-#include <cstdint>
+#include "core/weight.h"
 
 namespace fastgemm {
 
-enum class Dtype : int32_t { f32, f16, bf16 };
 enum class Activation : int32_t { none, relu, relu6, gelu, gelu_tanh, silu };
 enum class Precision : int32_t { highest, high };
 
-// A frozen fp16 weight is cut into panels of kStoredPanel output features; see docs/formats.md.
-// They are columns of B in the forward pass, and rows of B in the backward pass.
-enum class Panels : int32_t { none, of_columns, of_rows };
-constexpr int64_t kStoredPanel = 64;
-
-constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
-constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
-
-// A batch of matrices. Strides count elements and are never negative; a stride of 0 broadcasts.
-struct Matrix {
-  void* data = nullptr;
-  Dtype dtype = Dtype::f32;
-  int64_t batch_stride = 0;
-  int64_t row_stride = 0;
-  int64_t col_stride = 0;
-
-  // The matrix whose first element is (row, col) of the given batch entry.
-  Matrix from(int64_t batch, int64_t row, int64_t col) const {
-    Matrix part = *this;
-    const int64_t offset = batch * batch_stride + row * row_stride + col * col_stride;
-    part.data = static_cast<char*>(data) + offset * size_of(dtype);
-    return part;
-  }
-  Matrix transposed() const { return {data, dtype, batch_stride, col_stride, row_stride}; }
-};
+// B may be cut into pieces of kPiece columns or rows, each a matrix of its own.
+enum class Pieces : int32_t { none, of_columns, of_rows };
+constexpr int64_t kPiece = 64;
 
 // out = activation(alpha * sums + beta * addend) + residual. A null matrix is left out.
 struct Epilogue {
@@ -62,16 +36,19 @@ struct Problem {
   Precision precision = Precision::highest;
   // Each row of `out` must have the same bits whatever m and the thread count are (CPU only).
   bool row_invariant = false;
-  // When set, stands in for `b`: a buffer in the format of cpu/int16_weight.h (CPU only).
-  const void* int16_weight = nullptr;
-  // Unless none, there is one product, and the batch entries of `b` are its panels (CPU only).
-  // With an int16 weight, of_rows says that its output features are the rows of B.
-  Panels panels = Panels::none;
+  // The weight whose transpose is B, or that is B itself if `backward`. Formats other than dense
+  // are for the CPU. One that no strides describe leaves `b` null, and has to be decoded.
+  Weight weight;
+  bool backward = false;
+  // Unless none, there is one product, and the batch entries of `b` are its pieces.
+  Pieces pieces = Pieces::none;
 
-  // B from (row, col) on, as far as the end of that element's panel.
+  bool decodes_b() const { return weight.format != FormatId::dense && !b.data; }
+
+  // B from (row, col) on, as far as the end of that element's piece.
   Matrix b_from(int64_t batch_index, int64_t row, int64_t col) const {
-    if (panels == Panels::of_columns) return b.from(col / kStoredPanel, row, col % kStoredPanel);
-    if (panels == Panels::of_rows) return b.from(row / kStoredPanel, row % kStoredPanel, col);
+    if (pieces == Pieces::of_columns) return b.from(col / kPiece, row, col % kPiece);
+    if (pieces == Pieces::of_rows) return b.from(row / kPiece, row % kPiece, col);
     return b.from(batch_index, row, col);
   }
 

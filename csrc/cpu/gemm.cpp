@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <atomic>
 
-#include "cpu/int16_weight.h"
-#include "cpu/plan.h"
 #include "cpu/scratch.h"
 
 namespace fastgemm::cpu {
 namespace {
 
 std::atomic<int64_t> fast_work{0}, exact_work{0};
+std::atomic<int> forced_route{kAnyRoute};
+thread_local Plan latest_plan;
 
 // With many threads the search for a grid takes as long as a small product.
 Plan cached_plan(const Shape& shape, const Machine& machine) {
@@ -24,7 +24,7 @@ Plan cached_plan(const Shape& shape, const Machine& machine) {
   Entry& entry = entries[mixed * 0x9E3779B97F4A7C15 >> 58];
   if (entry.machine != &machine || entry.shape != shape)
     entry = {&machine, shape, make_plan(shape, machine)};
-  return entry.plan;
+  return latest_plan = entry.plan;
 }
 
 // Each part of a split K writes its plain sums to one batch entry of `partial`.
@@ -87,45 +87,44 @@ Problem with_zero_operands(Problem problem) {
   static float zero = 0;
   problem.k = 1;
   problem.a = problem.b = {&zero, Dtype::f32, 0, 0, 0};
-  problem.int16_weight = nullptr;
-  problem.panels = Panels::none;
+  problem.weight = {};
+  problem.pieces = Pieces::none;
   return problem;
 }
 
 void gemm_one(const Problem& problem, const Machine& machine, const Threads& threads) {
   if (problem.batch == 0 || problem.m == 0 || problem.n == 0) return;
   if (problem.k == 0) return gemm_one(with_zero_operands(problem), machine, threads);
-  const Plan plan = cached_plan(Shape(problem, threads.count), machine);
+  const Plan plan = cached_plan(Shape(problem, threads.count, forced_route), machine);
   const Problem oriented = plan.transposed ? problem.transposed() : problem;
   run_plan({&oriented, 1}, plan, *machine.kernels, threads);
 }
 
-// One prepared `a` serves weights of the same kind, unless a balance has to be multiplied into it.
-bool can_share(const Problem& problem, const Problem& first) {
+// Whether one prepared `a` serves both.
+bool can_share(const Problem& problem, const Problem& first, const KernelSet& kernels) {
   if (problem.m == 0 || problem.n == 0 || problem.k == 0) return false;
-  if (problem.int16_weight && Int16Weight(problem.int16_weight).header().balanced) return false;
-  Shape shape(problem, 1);
-  const Shape wanted(first, 1);
-  shape.n = wanted.n, shape.bare = wanted.bare, shape.only_bias = wanted.only_bias;
-  return shape == wanted;
+  if (Operands(Shape(problem, 1)) != Operands(Shape(first, 1))) return false;
+  const auto shares_input = kernels.format(first.weight.format).shares_input;
+  return !shares_input || shares_input(problem.weight, first.weight);
 }
 
 }  // namespace
 
 void gemm(std::span<const Problem> problems, const Machine& machine, const Threads& threads) {
-  const auto shares = [&](const Problem& problem) { return can_share(problem, problems.front()); };
+  const auto shares = [&](const Problem& problem) {
+    return can_share(problem, problems.front(), *machine.kernels);
+  };
   if (problems.size() < 2 || !std::all_of(problems.begin(), problems.end(), shares)) {
     for (const Problem& problem : problems) gemm_one(problem, machine, threads);
     return;
   }
-  Shape shape(problems.front(), threads.count);
-  shape.single = false;
-  for (const Problem& problem : problems.subspan(1)) {
-    shape.n += problem.n;
-    shape.only_bias &= problem.epilogue.adds_only_a_bias();
-  }
+  Shape shape(problems.front(), threads.count, forced_route);
+  for (const Problem& problem : problems.subspan(1)) shape.join(Shape(problem, threads.count));
   run_plan(problems, cached_plan(shape, machine), *machine.kernels, threads);
 }
+
+void force_route(int route) { forced_route = route; }
+const Plan& last_plan() { return latest_plan; }
 
 GuardCounts take_guard_counts() { return {fast_work.exchange(0), exact_work.exchange(0)}; }
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "cpu/amx.h"
+#include "cpu/amx_setup.h"
 
 #if defined(__x86_64__)
 #include "cpu/x86_features.h"
@@ -57,7 +57,7 @@ std::string_view forced_name() {
   return name ? name : "";
 }
 
-// The vector machines, after those with tiles. Making it asks for permission and runs the tiles.
+// The vector machines, after those with AMX. Making it asks for permission and runs the tiles.
 struct AllMachines {
   std::vector<Machine> machines = vector_machines();
   std::string bf16_obstacle = "the processor has no AMX-BF16";
@@ -67,18 +67,17 @@ struct AllMachines {
 #if defined(__x86_64__)
     Machine machine = machines.front();
     if (machine.kernels != &kAvx512Kernels) return;
-    machine.kernels = &kAmxKernels;
     machine.bf16_dot = false;
-    const auto add = [&](const char* name, Tiles tiles) {
+    const auto add = [&](const char* name, Amx amx) {
       machine.name = name;
-      machine.tiles = tiles;
-      std::string obstacle = amx_obstacle(tiles);
+      machine.amx = amx;
+      std::string obstacle = amx_obstacle(machine);
       if (obstacle.empty()) machines.insert(machines.begin(), machine);
       return obstacle;
     };
     // Its CPUID bit is reserved and may come to mean something else, so it is never tried unasked.
-    if (forced_name() == "amx_tf32") tf32_obstacle = add("amx_tf32", Tiles::tf32);
-    bf16_obstacle = add("amx", Tiles::bf16);
+    if (forced_name() == "amx_tf32") tf32_obstacle = add("amx_tf32", Amx::tf32);
+    bf16_obstacle = add("amx", Amx::bf16);
 #endif
   }
 };

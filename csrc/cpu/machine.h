@@ -9,6 +9,9 @@
 
 namespace fastgemm::cpu {
 
+// The AMX product that serves "high". bf16 x bf16 always takes the bf16 one.
+enum class Amx { none, bf16, tf32 };
+
 // One way to run on this processor.
 struct Machine {
   std::string name;  // a value of TORCH_GEMM_ISA
@@ -17,7 +20,7 @@ struct Machine {
   bool bf16_dot = false;    // has a vdpbf16ps that beats FMA
   float int16_speedup = 1;  // of the int16 kernel over the fp32 one
   float widening = 0;       // cycles that an fp16 vector costs a kernel beside its multiplications
-  Tiles tiles = Tiles::none;
+  Amx amx = Amx::none;
 };
 
 // Every path this processor can run, fastest first. A path with optional instructions is followed

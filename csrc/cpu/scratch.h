@@ -8,7 +8,7 @@ namespace fastgemm::cpu {
 enum class Slot {
   a,
   a_scales,
-  a_summaries,
+  a_stats,
   a_outliers,
   plain_a,
   b,

@@ -10,7 +10,8 @@
 
 namespace fastgemm {
 
-// Calls the Python fallback in torch_gemm/_aten.py, which serves fp64 and what a backend declines.
+// Calls the Python fallback in torch_gemm/ops/aten_product.py, which serves fp64 and what a device
+// declines.
 inline void run_aten(const Tensor& out, const Tensor& a, const Tensor& b, bool transpose_b,
                      const OptionalTensor& addend, double alpha, double beta,
                      const std::optional<Text>& activation, const OptionalTensor& residual) {

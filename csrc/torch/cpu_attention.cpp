@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/attention.h"
+#include "cpu/attention/attention.h"
 #include "torch/cpu_threads.h"
 #include "torch/operand.h"
 

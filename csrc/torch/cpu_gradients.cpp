@@ -6,7 +6,6 @@
 #include <tuple>
 
 #include "torch/products.h"
-#include "torch/text.h"
 
 namespace fastgemm {
 namespace {
@@ -23,36 +22,36 @@ class Gradient {
   }
 
   // grad @ weight, in the type of grad.
-  Tensor of_input(const Operand& weight, int64_t in_features) {
-    Problem layer{.n = n_, .k = in_features};
-    if (!weight.is_packed()) {
-      check_weight(weight, in_features);
-      layer.b = weight.matrix().transposed();
+  Tensor of_input(const Operand& stored, Weight weight) {
+    Problem problem{1, m_, weight.k, n_, rows_};
+    problem.precision = precision_;
+    if (weight.format == FormatId::dense) {
+      check(stored);
+      stored.check_dim(2);
+      weight.n = stored.sizes[0];
+      problem.n = stored.sizes[1];
+      problem.b = stored.matrix();
     } else {
-      use_packed(weight, layer);
-      if (layer.k != in_features) refuse(weight);
+      use_stored(stored, weight, true, problem);
     }
+    if (weight.n != n_) refuse(stored);
     std::vector<int64_t> shape(grad_.sizes.begin(), grad_.sizes.end());
-    shape.back() = in_features;
-    Problem problem{1, m_, in_features, n_, rows_, layer.b.transposed()};
-    problem.precision = layer.int16_weight ? Precision::high : precision_;
-    problem.int16_weight = layer.int16_weight;
-    if (weight.is_packed()) problem.panels = Panels::of_rows;
+    shape.back() = problem.n;
     return run(problem, allocate(grad_, shape, grad_.type));
   }
 
-  // grad.T @ x, in the weight's type and layout, so that .grad needs no second copy.
-  Tensor of_weight(const Operand& weight, const Operand& x) {
+  // grad.T @ x, in the type and layout asked for, so that .grad needs no second copy.
+  Tensor of_weight(const Operand& x, ScalarType type, bool column_major) {
     check(x);
     if (!std::ranges::equal(leading(x), leading(grad_))) refuse(x);
     const int64_t k = x.sizes.back();
-    check_weight(weight, k);
+    if (type == ScalarType::Double) fail(x.op, "the weight must have at most 32 bits an element");
+    check_floating(x.op, "the weight", type);
     Problem problem{1, n_, k, m_, rows_.transposed(), x.rows(x.sizes, copies_)};
     problem.precision = precision_;
-    if (weight.strides[1] == 1 || weight.strides[0] != 1)
-      return run(problem, allocate(grad_, weight.sizes, weight.type));
+    if (!column_major) return run(problem, allocate(grad_, std::array{n_, k}, type));
     const int64_t flipped[] = {k, n_};
-    const Tensor result = run(problem.transposed(), allocate(grad_, flipped, weight.type));
+    const Tensor result = run(problem.transposed(), allocate(grad_, flipped, type));
     return torch::stable::transpose(result, 0, 1);
   }
 
@@ -70,7 +69,7 @@ class Gradient {
   Tensor run(Problem problem, Tensor result) {
     const Operand out(grad_.op, "out", result);
     problem.out = out.rows(out.sizes, copies_);
-    run_backend({&problem, 1}, grad_.device_index);
+    run_on_device({&problem, 1}, grad_.device_index);
     return result;
   }
 
@@ -78,11 +77,6 @@ class Gradient {
     operand.check_beside(grad_);
     if (operand.is_double() || operand.dim() == 0)
       fail(grad_.op, operand.name, " must have a dimension, and at most 32 bits an element");
-  }
-
-  void check_weight(const Operand& weight, int64_t in_features) const {
-    check(weight);
-    if (!std::ranges::equal(weight.sizes, std::array{n_, in_features})) refuse(weight);
   }
 
   [[noreturn]] void refuse(const Operand& operand) const {
@@ -97,22 +91,17 @@ class Gradient {
   Matrix rows_;
 };
 
-Tensor packed_backward(const Tensor& grad, const Tensor& packed, int64_t in_features,
-                       const Text& precision) {
-  return Gradient(grad, parse_precision("_backward", precision))
-      .of_input(Operand("_backward", "packed", packed), in_features);
-}
-
 using Gradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor>;
 
-Gradients backward(const Tensor& grad, const OptionalTensor& x, const Tensor& tensor,
-                   int64_t in_features, bool of_input, bool of_bias, bool high) {
-  Gradient gradient(grad, high ? Precision::high : Precision::highest);
-  const Operand weight("_backward", "weight", tensor);
+Gradients backward(const Tensor& grad, const OptionalTensor& stored, int64_t bits,
+                   const OptionalTensor& x, ScalarType weight_type, bool column_major,
+                   bool of_bias) {
+  const How how(bits);
+  Gradient gradient(grad, how.precision);
   Gradients results;
   auto& [input, parameter, bias] = results;
-  if (of_input) input = gradient.of_input(weight, in_features);
-  if (x) parameter = gradient.of_weight(weight, Operand(weight.op, "x", *x));
+  if (stored) input = gradient.of_input(Operand("_backward", "weight", *stored), how.weight);
+  if (x) parameter = gradient.of_weight(Operand("_backward", "x", *x), weight_type, column_major);
   if (of_bias) bias = gradient.of_bias();
   return results;
 }
@@ -120,17 +109,13 @@ Gradients backward(const Tensor& grad, const OptionalTensor& x, const Tensor& te
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
-  m.def("_packed_backward(Tensor grad, Tensor packed, int in_features, str precision) -> Tensor");
-  // The gradients of the input; of the weight, if the input `x` is given; and of the bias, unless
-  // that is better left to ATen's sum.
+  // The gradients of the input, if the weight is given; of the weight, if the input `x` is; and of
+  // the bias, unless that is better left to ATen's sum.
   m.def(
-      "_backward(Tensor grad, Tensor? x, Tensor weight, int in_features, bool of_input, "
-      "bool of_bias, bool high) -> (Tensor?, Tensor?, Tensor?)");
+      "_backward(Tensor grad, Tensor? stored, int how, Tensor? x, ScalarType weight_type, "
+      "bool column_major, bool of_bias) -> (Tensor?, Tensor?, Tensor?)");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fastgemm, CPU, m) {
-  m.impl("_packed_backward", TORCH_BOX(&packed_backward));
-  m.impl("_backward", TORCH_BOX(&backward));
-}
+STABLE_TORCH_LIBRARY_IMPL(fastgemm, CPU, m) { m.impl("_backward", TORCH_BOX(&backward)); }
 
 }  // namespace fastgemm

@@ -7,9 +7,6 @@
 
 namespace fastgemm {
 
-// For parallel_for: how many items of this many elements are worth a thread.
-constexpr int64_t grain(int64_t elements) { return 1 + 16384 / (elements + 1); }
-
 inline cpu::Threads torch_threads() {
   const auto run = [](int64_t workers, const std::function<void(int64_t)>& work) {
     torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {

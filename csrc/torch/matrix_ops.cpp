@@ -92,7 +92,7 @@ class MatrixProduct {
       problem_.epilogue.alpha = static_cast<float>(alpha_);
       problem_.epilogue.beta = static_cast<float>(beta_);
       if (adds) problem_.epilogue.addend = c_->matrix();
-      if (run_backend({&problem_, 1}, a_.device_index)) return;
+      if (run_on_device({&problem_, 1}, a_.device_index)) return;
     }
     run_aten(out.tensor, a_.tensor, b_.tensor, false,
              adds ? OptionalTensor(c_->tensor) : std::nullopt, alpha_, beta_, {}, {});

@@ -140,7 +140,11 @@ Tensor allocate(const Operand& like, Sizes shape, ScalarType type) {
   if (overflow || aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
                                            to<int32_t>(from(type)), like.device_type,
                                            like.device_index, &handle) != AOTI_TORCH_SUCCESS) {
-    fail(like.op, "not enough memory to allocate a result of shape ", to_string(shape));
+    // PyTorch's own wording, which other libraries look for.
+    fail(
+        like.op,
+        like.tensor.is_cpu() ? "DefaultCPUAllocator: can't allocate memory" : "CUDA out of memory.",
+        " (for a result of shape ", to_string(shape), ")");
   }
   Tensor result(handle);
   if (elements >= 1 << 22 && result.numel() > 0 && result.is_cpu())

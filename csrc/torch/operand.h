@@ -41,10 +41,6 @@ struct Operand {
 
   int64_t dim() const { return static_cast<int64_t>(sizes.size()); }
   bool is_double() const { return type == ScalarType::Double; }
-  // Whether it has the type and rank of a packed weight.
-  bool is_packed() const {
-    return type == ScalarType::Short || (type == ScalarType::Half && dim() == 3);
-  }
   void check_dim(int64_t expected) const;
   // Checks that it is a floating-point tensor on the device of `first`.
   void check_beside(const Operand& first) const;

@@ -1,4 +1,4 @@
-// The signatures of the product ops. torch_gemm/_ops.py adds their fake kernels and autograd.
+// The signatures of the product ops. torch_gemm/ops adds their fake kernels and autograd.
 #include <torch/csrc/stable/library.h>
 
 STABLE_TORCH_LIBRARY(fastgemm, m) {
@@ -15,22 +15,24 @@ STABLE_TORCH_LIBRARY(fastgemm, m) {
       "linear(Tensor x, Tensor weight, Tensor? bias=None, *, str? activation=None, "
       "Tensor? residual=None, str precision='highest') -> Tensor");
 
-  // `linear` on a packed weight: fp16 panels, or int16, which is always multiplied at 'high'.
+  // `linear` on a weight of [out_features, in_features] that is stored in the named format. With
+  // `window`, on its rows from window[0] to window[1] and its columns from window[2] to window[3].
+  // With `backward`, x is multiplied by the weight itself instead of its transpose.
   m.def(
-      "linear_packed(Tensor x, Tensor packed, int out_features, Tensor? bias=None, *, "
-      "str? activation=None, Tensor? residual=None, str precision='highest') -> Tensor");
-  // Several layers on one input, which is prepared once. Weights may be packed. An activation of
-  // '' is none.
+      "linear_stored(Tensor x, Tensor stored, str format, int out_features, int in_features, "
+      "Tensor? bias=None, *, str? activation=None, Tensor? residual=None, str precision='highest', "
+      "bool backward=False, int[]? window=None) -> Tensor");
+  // Several layers on one input, which is prepared once. An activation of '' is none.
   m.def(
-      "linear_shared(Tensor x, Tensor[] weights, Tensor?[] biases, int[] out_features, "
-      "str[] activations, str precision) -> Tensor[]");
+      "linear_shared(Tensor x, Tensor[] stored, str[] formats, int[] out_features, "
+      "Tensor?[] biases, str[] activations, str precision) -> Tensor[]");
 
   // addmm.out in the form that torch.compile can functionalize.
   m.def(
       "_addmm_into(Tensor(a!) out, Tensor c, Tensor a, Tensor b, float beta, float alpha, "
       "str precision) -> ()");
-  // The cheapest call of a layer: no autograd, no strings. The weight may be packed.
-  m.def("_forward(Tensor x, Tensor weight, Tensor? bias, int out_features, bool high) -> Tensor");
+  // The cheapest call of a layer: no autograd, no strings. `how` is described in products.h.
+  m.def("_forward(Tensor x, Tensor stored, Tensor? bias, int how) -> Tensor");
   m.def(
       "_aten_product(Tensor(a!) out, Tensor a, Tensor b, bool transpose_b, Tensor? addend, "
       "float alpha, float beta, str? activation, Tensor? residual) -> ()");

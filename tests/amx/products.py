@@ -1,4 +1,4 @@
-"""Whole products on the tile route, natively or under the emulator. test_amx.py runs them."""
+"""Whole products on the AMX route, natively or under the emulator. test_amx.py runs them."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from reference import DTYPES, LAYOUTS, assert_product, laid_out, ops, threads, unpacked
+from reference import DTYPES, LAYOUTS, Stored, assert_product, laid_out, on_route, ops, threads
 from test_differential import Case
 from tf32_model import tmmultf32ps
 
@@ -25,19 +25,19 @@ def path(request):
 
 
 @contextlib.contextmanager
-def on_tiles(a, b, precision="high"):
-    """Checks that the product inside takes the tile route; yields a list for its exact share."""
-    assert ops._plan(a, b, precision, False, torch.get_num_threads()).startswith("tile")
+def on_tiles():
+    """The product inside takes the AMX route. Yields a list for its exact share."""
     ops._take_guard_counts()
     share = []
-    yield share
+    with on_route("amx"):
+        yield share
     fast, exact = ops._take_guard_counts()
     share.append(exact / (fast + exact))
 
 
 def checked_mm(a, b, precision="high"):
     """Returns the share of the work that the fp32 kernel did."""
-    with on_tiles(a, b, precision) as share:
+    with on_tiles() as share:
         got = ops.mm(a, b, out_dtype=torch.float32, precision=precision)
     assert_product(got, a, b, precision=precision)
     return share[0]
@@ -87,16 +87,17 @@ def test_amx_ops_and_epilogues(op):
 def test_amx_from_several_python_threads():
     weight = torch.randn(96, 300).to(BF16)
     inputs = [torch.randn(64, 300).to(BF16) for _ in range(12)]
-    with on_tiles(inputs[0], weight.T, "highest"), ThreadPoolExecutor(4) as pool:
+    with on_tiles(), ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: ops.linear(x, weight), inputs))
-    for got, x in zip(results, inputs, strict=True):
-        assert torch.equal(got, ops.linear(x, weight))
+        in_turn = [ops.linear(x, weight) for x in inputs]
+    for got, want, x in zip(results, in_turn, inputs, strict=True):
+        assert torch.equal(got, want)
         assert_product(got, x, weight.T)
 
 
 def test_amx_error_in_norm(path):
     a, b = torch.randn(64, 1024), torch.randn(64, 1024).T
-    with on_tiles(a, b):
+    with on_tiles():
         got = ops.mm(a, b, precision="high")
     want = a.double() @ b.double()
     assert (got - want).norm() / want.norm() < {"amx": 4e-5, "amx_tf32": 4e-4}[path]
@@ -105,7 +106,7 @@ def test_amx_error_in_norm(path):
 @pytest.mark.parametrize("low_bits", [0xFFFF, 0x7FFF, 0x1FFF, 0x1000, 0x0FFF, 0x7FFFFF])
 def test_amx_errors_that_all_point_one_way_use_half_the_bound(low_bits):
     a = torch.full((64, 256), 0x3F800000 | low_bits, dtype=torch.int32).view(torch.float32)
-    with on_tiles(a, a.T):
+    with on_tiles():
         got = ops.mm(a, a.T, precision="high")
     assert (got / (a.double() @ a.double().T) - 1).abs().max() < 2**-10 * 1.01
 
@@ -163,14 +164,14 @@ def test_amx_the_far_tail_of_an_activation_function_stays_on_the_tiles(dtype):
 
 def test_amx_is_not_used_for_exact_fp32_or_stored_int16():
     x, weight = torch.randn(128, 256), torch.randn(128, 256)
-    packed = ops._pack_int16(weight)
+    stored = Stored.of(weight, "int16")
 
     def results():
         mixed = ops.mm(x, weight.to(BF16).T)
-        return ops.linear(x, weight), mixed, ops.linear_packed(x, packed, 128)
+        return ops.linear(x, weight), mixed, stored.linear(x)
 
     got = results()
-    assert_product(got[2], x, unpacked(packed, 128, 256).T, precision="high")
+    assert_product(got[2], x, stored.decoded().T, precision="high")
     ops._select_isa("avx512")
     assert all(map(torch.equal, got, results()))
 
@@ -181,25 +182,25 @@ def test_amx_plans():
         a, weight = torch.empty(m, 4096, dtype=a_dtype), torch.empty(4096, 4096, dtype=b_dtype)
         return ops._plan(a, weight.T, "high", False, 2)
 
-    assert not any(plan(m, BF16, BF16).startswith("tile") for m in range(1, 8))
+    assert not any(plan(m, BF16, BF16).startswith("amx") for m in range(1, 8))
     plans = [plan(m, BF16, BF16) for m in (16, 64, 128, 2048)]
     plans += [plan(m, torch.float32, torch.float16) for m in (32, 512)]
     assert_expected_inline(
         "\n".join(plans),
         """\
-tile mc=32 nc=2048 kc=512 grid=1x2x1 unit=32 threads=2
-tile mc=64 nc=1024 kc=512 grid=1x2x1 unit=32 threads=2
-tile mc=128 nc=2048 kc=2048 grid=1x2x1 unit=32 threads=2
-tile mc=256 nc=4096 kc=2048 grid=2x1x1 unit=32 threads=2
-tile mc=32 nc=2048 kc=256 grid=1x2x1 unit=32 threads=2
-tile mc=256 nc=4096 kc=1024 grid=2x1x1 unit=32 threads=2""",
+amx mc=32 nc=2048 kc=512 grid=1x2x1 unit=32 threads=2
+amx mc=64 nc=1024 kc=512 grid=1x2x1 unit=32 threads=2
+amx mc=128 nc=2048 kc=2048 grid=1x2x1 unit=32 threads=2
+amx mc=256 nc=4096 kc=2048 grid=2x1x1 unit=32 threads=2
+amx mc=32 nc=2048 kc=256 grid=1x2x1 unit=32 threads=2
+amx mc=256 nc=4096 kc=1024 grid=2x1x1 unit=32 threads=2""",
     )
 
 
 @pytest.mark.parametrize("path", PATHS[1:], indirect=True)
 def test_amx_tf32_product_matches_the_model_bit_for_bit():
     a, b = torch.randn(70, 200), torch.randn(50, 200).T
-    with threads(1), on_tiles(a, b):
+    with threads(1), on_tiles():
         got = ops.mm(a, b, precision="high")
     a, b = ((t.contiguous().view(torch.int32) + 0x1000).view(torch.float32).numpy() for t in (a, b))
     want = np.zeros((70, 50), np.float32)

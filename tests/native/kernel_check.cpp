@@ -10,15 +10,15 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <random>
 #include <thread>
 #include <vector>
 
-#include "cpu/attention.h"
+#include "cpu/attention/attention.h"
 #include "cpu/gemm.h"
-#include "cpu/int16_weight.h"
-#include "cpu/plan.h"
+#include "cpu/stored.h"
 
 using namespace fastgemm;
 
@@ -123,19 +123,33 @@ bool is_right(const Problem& problem, const Matrix& b) {
   return true;
 }
 
-// Moves the problem's fp16 B into `memory`.
-void store_in_panels(Problem& problem, Panels kind, std::optional<Fenced>& memory) {
-  const Matrix plain = problem.b;
-  const bool columns = kind == Panels::of_columns;
-  const int64_t features = columns ? problem.n : problem.k, depth = columns ? problem.k : problem.n;
-  memory.emplace(round_up(features, kStoredPanel) * depth * 2);
-  const Matrix panels{memory->data, Dtype::f16, depth * kStoredPanel, kStoredPanel, 1};
-  problem.b = columns ? panels : panels.transposed();
-  problem.panels = kind;
-  for (int64_t row = 0; row < problem.k; ++row) {
-    for (int64_t col = 0; col < problem.n; ++col)
-      std::memcpy(problem.b_from(0, row, col).data, plain.from(0, row, col).data, 2);
+// Makes the problem's B a window of a weight in that format, whose values it returns.
+Matrix store_b(Problem& problem, FormatId id, const cpu::Machine& machine,
+               const cpu::Threads& threads, std::optional<Fenced>& memory,
+               std::vector<float>& values) {
+  const cpu::Format& format = machine.kernels->format(id);
+  const bool backward = draw(0, 2) == 0, whole = draw(0, 3);
+  Weight weight{id, {}, backward ? problem.k : problem.n, backward ? problem.n : problem.k};
+  if (!whole) {
+    weight.first_feature = draw(0, 1) * format.group;
+    weight.first_input = draw(0, 1) * draw(1, 300);
+    weight.n += weight.first_feature + draw(0, 20);
+    weight.k += weight.first_input + draw(0, 1) * draw(1, 300);
   }
+  const RandomMatrix source(weight.n, weight.k, static_cast<Dtype>(draw(0, 2)));
+  memory.emplace(round_up(format.shape(weight.n, weight.k).bytes(), 8));
+  weight.stored.data = memory->data;
+  cpu::encode({FormatId::dense, source.view, weight.n, weight.k}, weight, machine, threads);
+  cpu::use_weight(weight, backward, machine, problem);
+  problem.row_invariant &= !backward;
+
+  std::vector<int64_t> rows(weight.n);
+  std::iota(rows.begin(), rows.end(), 0);
+  values.resize(weight.n * weight.k);
+  const Matrix decoded{values.data(), Dtype::f32, 0, weight.k, 1};
+  cpu::decode_rows(weight, rows, decoded, machine, threads);
+  const Matrix window = decoded.from(0, weight.first_feature, weight.first_input);
+  return backward ? window : window.transposed();
 }
 
 bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
@@ -161,32 +175,17 @@ bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
   const int64_t mode = draw(0, 3);
   problem.row_invariant = mode == 0;
   problem.precision = mode < 2 ? Precision::highest : Precision::high;
-  const Panels kind = draw(0, 2) ? Panels::of_columns : Panels::of_rows;
-  const bool backward = kind == Panels::of_rows;
-  const int64_t features = backward ? k : n, inputs = backward ? n : k;
-  const Fenced packed(round_up(cpu::Int16Weight::bytes(features, inputs), 8));
-  std::vector<float> stored;
+  std::optional<Fenced> stored;
+  std::vector<float> decoded;
   Matrix b_values = b.view;
-  if (mode == 3) {
-    cpu::Int16Weight::pack(backward ? b.view : b.view.transposed(), features, inputs, packed.data,
-                           threads);
-    problem.int16_weight = packed.data;
-    if (backward) problem.panels = kind;
-    stored.resize(n * k);
-    for (int64_t row = 0; row < features; ++row)
-      cpu::Int16Weight(packed.data).unpack_row(row, &stored[row * inputs]);
-    b_values = {stored.data(), Dtype::f32, 0, inputs, 1};
-    if (!backward) b_values = b_values.transposed();
+  if (draw(0, 2) == 0) {
+    const auto format = static_cast<FormatId>(draw(1, machine.kernels->formats.size() - 1));
+    b_values = store_b(problem, format, machine, threads, stored, decoded);
   }
-  std::optional<Fenced> panels;
-  if (mode != 3 && b.view.dtype == Dtype::f16 && draw(0, 2)) {
-    problem.row_invariant &= !backward;
-    store_in_panels(problem, kind, panels);
-  }
+  cpu::force_route(draw(0, 1) ? cpu::kAnyRoute : draw(0, cpu::route_names().size() - 1));
   cpu::gemm({&problem, 1}, machine, threads);
   if (is_right(problem, b_values)) return true;
-  std::printf("wrong: %ldx%ldx%ld, %s\n", m, n, k,
-              describe(make_plan({problem, threads.count}, machine)).c_str());
+  std::printf("wrong: %ldx%ldx%ld, %s\n", m, n, k, describe(cpu::last_plan()).c_str());
   return false;
 }
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import torch_gemm
 
-from .._native import ops
-from .._table import table
+from ..native import ops
+from ..table import table
 from .timing import race
 from .workloads import Case, Workload
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import torch
 
-from .._native import cuda_status, ops
+from ..native import cuda_status, ops
 
 
 def machine() -> dict[str, str]:

@@ -4,18 +4,20 @@
 // assembler does not know TMMULTF32PS.
 #pragma once
 
+#define FASTGEMM_HAS_AMX
+
 namespace fastgemm::cpu {
 namespace {
 
-constexpr int64_t kTileRowBytes = 64;
+constexpr int64_t kAmxRowBytes = 64;
 
 // Configures this thread's tiles while it lives. Other libraries configure them differently, so no
 // configuration is assumed to survive, and releasing them keeps context switches cheap.
-class TileScope {
+class AmxScope {
  public:
-  TileScope() { asm volatile("ldtilecfg %0" : : "m"(kConfig)); }
-  ~TileScope() { asm volatile("tilerelease"); }
-  TileScope(const TileScope&) = delete;
+  AmxScope() { asm volatile("ldtilecfg %0" : : "m"(kConfig)); }
+  ~AmxScope() { asm volatile("tilerelease"); }
+  AmxScope(const AmxScope&) = delete;
 
  private:
   struct Config {
@@ -36,7 +38,7 @@ template <int kTile>
 FASTGEMM_INLINE void tile_load(const void* from) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
                :
-               : "r"(from), "r"(kTileRowBytes), "i"(kTile)
+               : "r"(from), "r"(kAmxRowBytes), "i"(kTile)
                : "memory");
 }
 
@@ -45,7 +47,7 @@ template <int kTile>
 FASTGEMM_INLINE void tile_stream(const void* from) {
   asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
                :
-               : "r"(from), "r"(kTileRowBytes), "i"(kTile)
+               : "r"(from), "r"(kAmxRowBytes), "i"(kTile)
                : "memory");
 }
 
@@ -53,7 +55,7 @@ template <int kTile>
 FASTGEMM_INLINE void tile_store(void* to) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
                :
-               : "r"(to), "r"(kTileRowBytes), "i"(kTile)
+               : "r"(to), "r"(kAmxRowBytes), "i"(kTile)
                : "memory");
 }
 

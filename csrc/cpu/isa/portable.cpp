@@ -1,7 +1,6 @@
 #include "cpu/isa/prelude.h"
 
+#include "cpu/isa/kernels.h"
 #include "cpu/isa/portable.h"
-#include "cpu/kernels/routes.h"
 
-const fastgemm::cpu::KernelSet fastgemm::cpu::kPortableKernels = {kGeometry, run_route, store_row,
-                                                                  softmax_row, add_squares};
+const fastgemm::cpu::KernelSet fastgemm::cpu::kPortableKernels = kKernels;

@@ -10,9 +10,11 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <new>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -20,11 +22,8 @@
 #include <arm_neon.h>
 #endif
 
-#include "core/problem.h"
-#include "cpu/guard.h"
-#include "cpu/int16_weight.h"
-#include "cpu/kernel_set.h"
-#include "cpu/plan.h"
+#include "cpu/guard/guard.h"
+#include "cpu/routes/list.h"
 #include "cpu/scratch.h"
 
 #define FASTGEMM_PRAGMA(text) _Pragma(#text)

@@ -4,15 +4,15 @@
 namespace fastgemm::cpu {
 namespace {
 
-// Copies fewer than 2 * kPiece bytes, an even number, without calling memcpy: a call would make the
+// Copies fewer than 2 * kRun bytes, an even number, without calling memcpy: a call would make the
 // caller save its whole register tile.
-template <int kPiece>
+template <int kRun>
 FASTGEMM_INLINE void copy_short(char* to, const char* from, int64_t bytes) {
-  if (bytes >= kPiece) {
-    std::memcpy(to, from, kPiece);
-    std::memcpy(to + bytes - kPiece, from + bytes - kPiece, kPiece);
-  } else if constexpr (kPiece > 2) {
-    copy_short<kPiece / 2>(to, from, bytes);
+  if (bytes >= kRun) {
+    std::memcpy(to, from, kRun);
+    std::memcpy(to + bytes - kRun, from + bytes - kRun, kRun);
+  } else if constexpr (kRun > 2) {
+    copy_short<kRun / 2>(to, from, bytes);
   }
 }
 

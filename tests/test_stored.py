@@ -1,0 +1,65 @@
+"""What earlier releases stored still opens. tests/stored/write.py tells what the files hold."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from model_helpers import assert_near, is_compressed
+from torch import nn
+
+import torch_gemm
+from torch_gemm.formats import FORMATS
+
+FOLDER = Path(__file__).with_name("stored")
+FILES = sorted(set(FOLDER.glob("*.pt")) - {FOLDER / "0.1.0-mixed.pt"})
+
+
+def assert_same_output(got, saved):
+    """The last bits depend on the processor, and under int8 they decide how inputs round."""
+    allowed = 2e-2 if {"int8", "int4"} & {*saved["formats"]} else 1e-3
+    assert (got - saved["output"]).norm() <= allowed * saved["output"].norm()
+
+
+def test_every_format_has_a_file():
+    pytest.importorskip("transformers")
+    models = [torch.load(file, weights_only=False)["model"] for file in FILES]
+    weights = [p for model in models for p in model.parameters() if p.dim() == 2]
+    found = {torch_gemm.weight.parameter.format_of(weight).name for weight in weights}
+    assert found | {"original"} == set(FORMATS)
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_pickle_opens(file):
+    pytest.importorskip("transformers")
+    from stored.write import run
+
+    saved = torch.load(file, weights_only=False)
+    model = saved["model"]
+    assert [row.format for row in torch_gemm.summary(model).rows] == saved["formats"]
+    assert model["head"].weight is model["embedding"].weight
+    assert model["up"].weight.requires_grad and not model["down"].weight.requires_grad
+    sums = {key: value.double().sum(-1) for key, value in model.state_dict().items()}
+    torch.testing.assert_close(sums, saved["weights"], rtol=1e-13, atol=1e-13)
+    assert_same_output(run(model, saved["tokens"]), saved)
+
+    model.load_state_dict({key: -value for key, value in model.state_dict().items()})
+    assert is_compressed(model)
+    assert set(vars(torch_gemm.revert(model)["up"])) == set(vars(nn.Linear(1, 1)))
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_an_exported_program_runs(file):
+    pytest.importorskip("transformers")
+    saved = torch.load(file, weights_only=False)
+    for archive in saved["programs"]:
+        program = torch.export.load(io.BytesIO(archive.numpy().tobytes()))
+        for form in (program, program.run_decompositions()):
+            assert_same_output(form.module()(saved["tokens"]), saved)
+
+
+def test_a_pickle_of_the_first_release_opens():
+    """The file holds {"model": a converted model, "x": an input, "y": the stock model's output}."""
+    saved = torch.load(FOLDER / "0.1.0-mixed.pt", weights_only=False)
+    assert {row.format for row in torch_gemm.summary(saved["model"]).rows} == {"int16", "float16"}
+    assert_near(saved["model"](saved["x"]), saved["y"], torch.int16)

@@ -1,0 +1,130 @@
+"""summary: what `convert` did to a model."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import ORIGINAL
+from ..nn.converted import Converted
+from ..nn.kinds import Lookup, kind_of, why_not
+from ..table import table
+from ..torch_private import local_shard
+from ..weight.frozen import FrozenWeight
+from ..weight.parameter import format_label, format_of
+from .slots import Slot, check_model, slots_by_parameter
+
+
+@dataclass(frozen=True)
+class Row:
+    """One matrix weight. A tied weight has one row, under the layer that multiplies by it."""
+
+    name: str
+    shape: tuple[int, ...]
+    served: bool  # whether its products run on our kernels
+    format: str  # the dtype that it is stored in
+    precision: str | None  # None unless it is served
+    bytes_before: int
+    bytes_after: int
+    reason: str  # why it is not served, or not in the format asked for
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Print it for a table. Bytes count every parameter and buffer of the model once."""
+
+    rows: tuple[Row, ...]
+    bytes_before: int
+    bytes_after: int
+
+    @property
+    def served_share(self) -> float:
+        """The share of the elements of all matrix weights that is in converted layers."""
+        sizes = [(torch.Size(row.shape).numel(), row.served) for row in self.rows]
+        return sum(size for size, served in sizes if served) / max(sum(s for s, _ in sizes), 1)
+
+    def __repr__(self) -> str:
+        groups = defaultdict(list)  # of rows that differ only in the numbers in their names
+        for row in self.rows:
+            groups[replace(row, name=re.sub(r"\b\d+\b", "*", row.name))].append(row)
+        cells = []
+        for row, members in groups.items():
+            name = members[0].name if len(members) == 1 else f"{row.name} (x{len(members)})"
+            shape, precision = "x".join(map(str, row.shape)), row.precision or "stock"
+            sizes = (_size(len(members) * size) for size in (row.bytes_before, row.bytes_after))
+            cells.append((name, shape, row.format, precision, *sizes, row.reason))
+        header = "weight", "shape", "format", "precision", "before", "after", "note"
+        served = sum(row.served for row in self.rows)
+        total = (
+            f"Serving {served} of {len(self.rows)} matrix weights, {self.served_share:.1%} of "
+            f"their elements. Model: {_size(self.bytes_before)} -> {_size(self.bytes_after)}."
+        )
+        return f"{table(header, cells)}\n{total}"
+
+
+def summary(model: nn.Module) -> Summary:
+    """The present state of each matrix weight of `model`. Mere look-up tables have no row."""
+    check_model("summary", model)
+    paths = {module: path for path, module in model.named_modules()}
+    rows = []
+    for weight, slots in slots_by_parameter(model):
+        users = [slot for slot in slots if kind_of(type(slot[0])) is not Lookup]
+        if users:
+            module, name = next(filter(_is_served, users), users[0])
+            if not nn.parameter.is_lazy(weight) and weight.dim() >= 2:
+                rows.append(_row(f"{paths[module]}.{name}".lstrip("."), (module, name), weight))
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
+    return Summary(tuple(rows), sum(map(_bytes, tensors)), sum(map(_stored_bytes, tensors)))
+
+
+def _is_served(slot: Slot) -> bool:
+    module, name = slot
+    return isinstance(module, Converted) and name in module._fastgemm_weights
+
+
+def _row(path: str, slot: Slot, weight: Tensor) -> Row:
+    module, name = slot
+    precision = None
+    if isinstance(module, Converted) and _is_served(slot):
+        precision = format_of(weight).precision_for(module._fastgemm_precision)
+        reason = _note(module, name, weight)
+    else:
+        reason = why_not(module) or "not converted"
+    return Row(
+        name=path,
+        shape=tuple(weight.shape),
+        served=precision is not None,
+        format=format_label(weight),
+        precision=precision,
+        bytes_before=_bytes(weight),
+        bytes_after=_stored_bytes(weight),
+        reason=reason,
+    )
+
+
+def _note(module: Converted, name: str, weight: Tensor) -> str:
+    request, shard = module._fastgemm_requests.get(name), local_shard(weight)
+    if request is None or not request["compressed"] or format_of(weight) is not ORIGINAL:
+        return request["note"] if request else ""
+    if isinstance(shard, FrozenWeight) and shard._fastgemm_store.is_lent:
+        return "thawed while an array or another tensor shares its memory"
+    return "thawed by a write or a cast"
+
+
+def _bytes(tensor: Tensor) -> int:
+    return local_shard(tensor).numel() * tensor.element_size()
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    shard = local_shard(tensor)
+    compressed = isinstance(shard, FrozenWeight) and format_of(shard) is not ORIGINAL
+    return _bytes(shard.stored if compressed else shard)  # type: ignore[attr-defined]
+
+
+def _size(count: int) -> str:
+    for unit, name in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"

@@ -1,0 +1,68 @@
+"""Which layers can be converted, and the class that each one gets."""
+
+import functools
+import sys
+from typing import Any
+
+from torch import nn
+
+from .attention import Attention
+from .converted import Converted, obstacle
+from .linear import FastLinear, Projection, TransposedProjection
+
+
+class Lookup(Converted):
+    """An embedding that shares a compressed weight with an output head."""
+
+
+def kind_of(stock_type: type) -> type[Converted] | None:
+    """The mixin that serves layers of this type."""
+    if issubclass(stock_type, nn.Linear):
+        return Projection
+    if issubclass(stock_type, nn.MultiheadAttention):
+        return Attention
+    if issubclass(stock_type, nn.Embedding):
+        return Lookup
+    # No Conv1D can exist unless transformers, which is optional, has been imported.
+    if issubclass(stock_type, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())):
+        return TransposedProjection
+    return None
+
+
+def why_not(layer: nn.Module) -> str:
+    """Why `layer` cannot be converted, or "" if it can."""
+    if isinstance(layer, nn.utils.parametrize.ParametrizationList):  # holds such a layer's weight
+        return "parametrized"
+    kind = kind_of(type(layer))
+    if kind is None or kind is Lookup:
+        return "not a Linear layer"
+    if reason := obstacle(layer, kind):
+        return reason
+    if isinstance(layer, nn.MultiheadAttention) and (reason := why_not(layer.out_proj)):
+        return f"out_proj: {reason}"
+    return ""
+
+
+@functools.cache
+def converted_type(stock_type: type) -> type[Converted]:
+    """A subclass of `stock_type`, so that its methods and isinstance checks keep working."""
+    if stock_type is nn.Linear:
+        return FastLinear
+
+    def reduce(self: nn.Module, protocol: Any) -> Any:
+        return restore_layer, (stock_type,), self.__getstate__()
+
+    members = {
+        "_fastgemm_stock_type": stock_type,
+        "__reduce_ex__": reduce,
+        "__module__": "torch_gemm",
+    }
+    kind: Any = kind_of(stock_type)
+    # Attention derives from its stock class, and must come before any subclass's own overrides.
+    bases = (kind,) if issubclass(kind, stock_type) else (kind, stock_type)
+    return type(f"Fast{stock_type.__name__}", bases, members)
+
+
+def restore_layer(stock_type: type) -> nn.Module:
+    """An empty converted layer. Pickles call this, so its name and arguments never change."""
+    return object.__new__(converted_type(stock_type))

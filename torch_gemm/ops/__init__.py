@@ -1,0 +1,16 @@
+"""torch.ops.fastgemm: one file for each op, which enters it in the registry."""
+
+from . import (  # noqa: F401
+    addmm,
+    aten_product,
+    attention,
+    bmm,
+    decode,
+    layer_call,
+    linear,
+    linear_shared,
+    linear_stored,
+    migrations,
+    mm,
+    services,
+)

@@ -1,0 +1,1 @@
+"""Compressed weights: their values, their views, and the parameters that hold them."""

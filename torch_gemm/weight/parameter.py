@@ -1,0 +1,109 @@
+"""Compresses a parameter in place, or this process's shard of one, and makes it ordinary again."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+
+from .. import formats
+from ..formats import ORIGINAL, Encoded, Format
+from ..torch_private import has_native_holders, local_shard
+from .frozen import FrozenWeight
+from .geometry import Geometry, Spec
+from .memory import has_memory, release_if_mapped
+from .store import Store
+from .swap import swap
+
+
+def format_of(weight: Tensor) -> Format:
+    shard = local_shard(weight)
+    return shard._fastgemm_store.current()[0] if isinstance(shard, FrozenWeight) else ORIGINAL
+
+
+def format_label(weight: Tensor) -> str:
+    return formats.dtype_name(format_of(weight).weight_dtype or weight.dtype)
+
+
+def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool) -> str:
+    """Returns why it is not in the format asked for, or ""."""
+    shard = local_shard(weight)
+    store = shard._fastgemm_store if isinstance(shard, FrozenWeight) else None
+    if weight_dtype is None:
+        thaw(weight)
+        return ""
+    if format_of(weight).weight_dtype == weight_dtype:
+        return ""
+    if weight.is_meta or shard.numel() == 0:
+        return "has no values to compress"
+    if weight.dtype == torch.float64:
+        return "its weight is float64"
+    if store and store.shared:
+        return "shared with other processes"
+    if store is None and _is_held_by_ddp(weight):
+        return "held by DistributedDataParallel"
+
+    format, stored, note = _encode(shard, weight_dtype, transposed)
+    if format is ORIGINAL:
+        thaw(weight)
+        return note
+    n, k = shard.shape[::-1] if transposed else shard.shape
+    with torch.inference_mode(False):
+        _install(shard, Spec(n, k, transposed, shard.dtype, weight_dtype), format, stored)
+    return note
+
+
+def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool) -> Encoded:
+    """On a thread of its own: OpenMP's workers end with that, and would hang a forked process."""
+
+    def encode() -> Encoded:
+        values = weight.detach()
+        if isinstance(weight, FrozenWeight):
+            values = weight._fastgemm_store.read(Geometry.of(weight))
+        matrix = (values.t() if transposed else values).cpu()
+        format, stored, note = formats.encode(matrix, weight_dtype, weight.device)
+        return Encoded(format, stored if format is ORIGINAL else stored.to(weight.device), note)
+
+    if not weight.is_cpu:
+        with torch.inference_mode(False):
+            return encode()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(encode).result()
+
+
+def _install(weight: Tensor, spec: Spec, format: Format, stored: Tensor) -> None:
+    if isinstance(weight, FrozenWeight):
+        store = weight._fastgemm_store
+        foreign = store.spec.is_foreign and Tensor.untyped_storage(weight).nbytes() == spec.nbytes
+        if (foreign or store.spec[:4] == spec[:4]) and Geometry.of(weight) == spec.whole:
+            weight._alias(FrozenWeight.of(store, spec.whole))  # lets go of any memory of its own
+            store.replace(spec, format, stored)
+        else:
+            store = Store(spec, format, stored)
+        return weight._alias(FrozenWeight.of(store))
+    other: Tensor = FrozenWeight.of(Store(spec, format, stored))
+    other = nn.Parameter(other) if isinstance(weight, nn.Parameter) else other
+    swap(weight, other)
+    if has_memory(other):
+        release_if_mapped(other)
+
+
+def thaw(weight: Tensor) -> None:
+    """It becomes an ordinary tensor with the same values. Its views remain views of it."""
+    shard = local_shard(weight)
+    if not isinstance(shard, FrozenWeight):
+        return
+    with torch.inference_mode(False):
+        values = Geometry.of(shard).over(shard._fastgemm_store.thaw().untyped_storage())
+        if not _is_held_by_ddp(weight):
+            swap(shard, nn.Parameter(values) if isinstance(shard, nn.Parameter) else values)
+
+
+def _is_held_by_ddp(weight: Tensor) -> bool:
+    """Its reducer keeps to the native half of a parameter, which `swap` replaces."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (distributed and weight.requires_grad and has_native_holders(weight)):
+        return False
+    wrapper = nn.parallel.DistributedDataParallel
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), wrapper))
+    return any(parameter is weight for each in wrappers for parameter in each.parameters())
