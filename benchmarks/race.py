@@ -12,7 +12,7 @@ from torch_gemm.cli.timing import race
 from .report import Record
 
 # The error in norm above which a result is wrong, not merely rounded.
-TOLERANCE = {"highest": 2e-5, "high": 1e-3, "fp16": 2e-3, "bf16": 1e-2}
+TOLERANCE = {"highest": 2e-5, "high": 1e-3, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.03, "int4": 0.1}
 
 
 @dataclass

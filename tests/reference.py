@@ -57,7 +57,7 @@ class Stored:
 
     @classmethod
     def of(cls, weight, format):
-        return cls(ops._encode(weight, format), format, *weight.shape)
+        return cls(FORMATS[format].encode(weight, {}), format, *weight.shape)
 
     @property
     def arguments(self):

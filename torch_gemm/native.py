@@ -29,7 +29,7 @@ ops._current_isa()
 
 # In the order of the native library's numbers.
 FORMAT_NAMES: list[str] = ops._formats()
-PRECISIONS = ("highest", "high")
+PRECISIONS = ("highest", "high", "int8")  # the last is only for weights that ask for it
 
 # On a CPU build of torch the library could not load, and no tensor could need it.
 HAS_CUDA_LIBRARY = torch.version.cuda is not None and _load("_cuda")

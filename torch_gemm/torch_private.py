@@ -5,6 +5,7 @@ they are used, so a release that lacks one breaks that feature alone.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -201,6 +202,11 @@ def is_making_fakes() -> bool:
 def has_native_holders(tensor: Tensor) -> bool:
     """Whether a view, an autograd graph or other native code holds it."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def holders(memory: torch.UntypedStorage) -> tuple[int, int]:
+    """How many hold it natively, and how many hold the one Python object that it has."""
+    return torch._C._storage_Use_Count(memory._cdata), sys.getrefcount(memory)
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

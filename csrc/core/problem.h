@@ -6,7 +6,8 @@
 namespace fastgemm {
 
 enum class Activation : int32_t { none, relu, relu6, gelu, gelu_tanh, silu };
-enum class Precision : int32_t { highest, high };
+// int8 has the input of an int8 or int4 weight rounded to bytes. Anywhere else it means high.
+enum class Precision : int32_t { highest, high, int8 };
 
 // B may be cut into pieces of kPiece columns or rows, each a matrix of its own.
 enum class Pieces : int32_t { none, of_columns, of_rows };

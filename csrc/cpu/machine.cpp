@@ -23,7 +23,10 @@ void add_x86_machines(std::vector<Machine>& machines) {
   const bool amd = __builtin_cpu_is("amd");
   const auto add = [&](Machine best, float base_int16_speedup) {
     best.widening = amd ? 0 : 0.5f;  // AMD converts on its adders, Intel on a multiplier's port
-    const Machine base{best.name, best.kernels, false, false, base_int16_speedup, best.widening};
+    best.expanding = amd ? 1.5f : 2.5f;
+    Machine base = best;
+    base.vnni = base.bf16_dot = false;
+    base.int16_speedup = base_int16_speedup;
     if (!best.vnni) return machines.push_back(base);
     machines.insert(machines.end(), {best, base});
     machines.back().name += "-base";
@@ -43,7 +46,7 @@ const std::vector<Machine>& vector_machines() {
     std::vector<Machine> found;
 #if defined(__x86_64__)
     add_x86_machines(found);
-    found.push_back({"portable", &kPortableKernels, false, false, 1, 5});
+    found.push_back({"portable", &kPortableKernels, false, false, 1, 5, 12});
 #else  // A pair of int16 products takes several instructions, and widening one or two.
     found.push_back({"portable", &kPortableKernels, false, false, 0.4f, 0.5f});
 #endif
@@ -68,6 +71,7 @@ struct AllMachines {
     Machine machine = machines.front();
     if (machine.kernels != &kAvx512Kernels) return;
     machine.bf16_dot = false;
+    machine.amx_int8 = machine.vnni && bit(Cpuid(7, 0).edx, 25);
     const auto add = [&](const char* name, Amx amx) {
       machine.name = name;
       machine.amx = amx;

@@ -14,6 +14,7 @@ enum class Slot {
   b,
   b_values,
   bias,
+  decoded,
   sums,
   partial_products,
   scores,

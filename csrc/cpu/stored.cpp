@@ -44,7 +44,7 @@ FormatId find_format(std::string_view name) {
   throw std::invalid_argument("there is no weight format called '" + std::string(name) + "'");
 }
 
-void encode(const Weight& source, const Weight& to, const Machine& machine,
+void encode(const Source& source, const Weight& to, const Machine& machine,
             const Threads& threads) {
   const Format& format = machine.kernels->format(to.format);
   std::fill_n(static_cast<char*>(to.stored.data), format.shape(to.n, to.k).bytes(), 0);
@@ -95,7 +95,10 @@ void use_weight(const Weight& weight, bool backward, const Machine& machine, Pro
   problem.weight = weight;
   problem.backward = backward;
   problem.b = {};
-  if (const auto describe = machine.kernels->format(weight.format).describe) describe(problem);
+  const Format& format = machine.kernels->format(weight.format);
+  if (format.describe) format.describe(problem);
+  const bool rounds = format.rounds_input && !backward && problem.k == weight.k;
+  if (problem.precision == Precision::int8 && !rounds) problem.precision = Precision::high;
 }
 
 }  // namespace fastgemm::cpu

@@ -8,8 +8,8 @@ namespace fastgemm::cpu {
 // Throws std::invalid_argument for an unknown name.
 FormatId find_format(std::string_view name);
 
-// `to` has the shape of the dense `source`, and memory for it.
-void encode(const Weight& source, const Weight& to, const Machine& machine, const Threads& threads);
+// `to` has the shape of `source`, and memory for it.
+void encode(const Source& source, const Weight& to, const Machine& machine, const Threads& threads);
 
 // Row i of `out`, whose rows are contiguous, becomes row rows[i] of the weight.
 void decode_rows(const Weight& weight, std::span<const int64_t> rows, const Matrix& out,
@@ -20,7 +20,7 @@ void decode_rows(const Weight& weight, std::span<const int64_t> rows, const Matr
 double rounding_error(const Weight& given, const Weight& kept, const Machine& machine,
                       const Threads& threads);
 
-// Makes the weight, or its transpose unless `backward`, the problem's B.
+// Makes the weight, or its transpose unless `backward`, the B of a problem that has its sizes.
 void use_weight(const Weight& weight, bool backward, const Machine& machine, Problem& problem);
 
 }  // namespace fastgemm::cpu

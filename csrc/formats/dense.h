@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/shuffle.h"
+#include "cpu/simd/words.h"
 
 namespace fastgemm::cpu {
 namespace {

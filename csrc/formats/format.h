@@ -33,6 +33,12 @@ struct Runs {
   int64_t count, bytes, stride;
 };
 
+// What an encoder is given.
+struct Source {
+  Weight weight;                   // a dense one
+  const float* balance = nullptr;  // a factor for each input, for formats that take one
+};
+
 // With `decode` alone a format has its forward and backward products, on the outer route. Each
 // instruction set has its own copy of the record, and all decode to the same bits.
 struct Format {
@@ -41,13 +47,14 @@ struct Format {
   int64_t input_unit = 1;    // decoding is fastest on whole runs of so many inputs
   double bytes = 0;          // for each element; 0: as the matrix's type says
   double decode_cycles = 0;  // for each vector
+  bool rounds_input = false;  // it has a route for Precision::int8
 
   StoredShape (*shape)(int64_t n, int64_t k) = nullptr;
   // Throws std::invalid_argument unless a tensor of that shape holds a weight that can be read.
   void (*check)(const Weight&) = nullptr;
-  // Stores the dense `source` as `to`, whose memory is zero. Null where the portable kernels must
+  // Stores `source` as `to`, whose memory is zero. Null where the portable kernels must
   // do it, so that the bytes are the same on every processor.
-  void (*encode)(const Weight& source, const Weight& to, const Threads&) = nullptr;
+  void (*encode)(const Source& source, const Weight& to, const Threads&) = nullptr;
   // slab[input - inputs.begin][lane] = weight[feature + lane][input], for one vector of features.
   // `feature` is a multiple of the lanes. The lanes past the last feature are finite.
   void (*decode)(const Weight&, int64_t feature, Range inputs, float* slab) = nullptr;

@@ -187,15 +187,15 @@ inline void encode_row(const Weight& to, int64_t index, float* row) {
 }
 
 // A block with NaN, infinity or values past 2^100 decodes as NaN.
-inline void encode(const Weight& source, const Weight& to, const Threads& threads) {
+inline void encode(const Source& source, const Weight& to, const Threads& threads) {
   const Int16Weight parts(to);
-  const bool balanced = choose_balance(source.stored, to.n, to.k, parts.balance());
+  const bool balanced = choose_balance(source.weight.stored, to.n, to.k, parts.balance());
   new (to.stored.data) Header{Int16Weight::kMagic, Int16Weight::kVersion, to.n, to.k, balanced, {}};
   std::uninitialized_default_construct(parts.spreads(0), parts.spreads(ceil_div(to.n, kGroup)));
   share_out(threads, to.n, kGroup, to.k, [&](int64_t, Range features) {
     std::vector<float> row(round_up(to.k, kLanes));
     for (int64_t index = features.begin; index < features.end; ++index) {
-      read_row(source.stored, index, to.k, row.data());
+      read_row(source.weight.stored, index, to.k, row.data());
       encode_row(to, index, row.data());
     }
   });

@@ -16,14 +16,14 @@ struct Panels {
     return {StoredShape::Element::float16, 3, {ceil_div(n, kPiece), k, kPiece}};
   }
 
-  static void encode(const Weight& source, const Weight& to, const Threads& threads) {
+  static void encode(const Source& source, const Weight& to, const Threads& threads) {
     share_out(threads, to.n, kPiece, to.k, [&](int64_t, Range features) {
       constexpr int64_t kRun = 512;
       alignas(64) float slab[kRun * kLanes];
       for (int64_t feature = features.begin; feature < features.end; feature += kLanes) {
         for (int64_t first = 0; first < to.k; first += kRun) {
           const Range inputs{first, std::min(first + kRun, to.k)};
-          Dense::decode(source, feature, inputs, slab);
+          Dense::decode(source.weight, feature, inputs, slab);
           F16* const out = at(to, feature, first);
           for (int64_t i = 0; i < inputs.size(); ++i)
             store(out + i * kPiece, load(slab + i * kLanes));

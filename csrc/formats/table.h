@@ -3,6 +3,8 @@
 
 #include "formats/dense.h"
 #include "formats/int16.h"
+#include "formats/int4.h"
+#include "formats/int8.h"
 #include "formats/panels.h"
 
 namespace fastgemm::cpu {
@@ -12,6 +14,8 @@ constexpr Format kFormats[] = {
     kDenseFormat,  // first, as FormatId says
     kPanelsFormat,
     kInt16Format,
+    kInt8Format,
+    kInt4Format,
 };
 
 inline const Format& format_of(const Weight& weight) {

@@ -40,7 +40,7 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
     added.check_broadcasts_to(std::array{batch, heads, problem.queries, problem.keys});
     problem.mask = heads_of(added);
   }
-  Tensor result = allocate(query, std::array{batch, problem.queries, heads, problem.value_features},
+  Tensor result = allocate_result(query, std::array{batch, problem.queries, heads, problem.value_features},
                            query.type);
   if (result.numel() == 0) return result;
   problem.query = heads_of(query);

@@ -36,7 +36,7 @@ std::string describe_plan(const Tensor& left, const Tensor& right, const std::st
   a.check_dim(2);
   b.check_dim(2);
   Problem problem{1, a.sizes[0], b.sizes[1], a.sizes[1], a.matrix(), b.matrix()};
-  problem.precision = parse_precision(a.op, precision);
+  problem.precision = parse_precision(a.op, precision, format != "dense");
   const Weight weight{parse_format(a.op, format), b.matrix(), problem.n, problem.k};
   if (weight.format != FormatId::dense)
     cpu::use_weight(weight, false, cpu::current_machine(), problem);

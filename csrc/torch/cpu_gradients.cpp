@@ -37,7 +37,7 @@ class Gradient {
     if (weight.n != n_) refuse(stored);
     std::vector<int64_t> shape(grad_.sizes.begin(), grad_.sizes.end());
     shape.back() = problem.n;
-    return run(problem, allocate(grad_, shape, grad_.type));
+    return run(problem, allocate_result(grad_, shape, grad_.type));
   }
 
   // grad.T @ x, in the type and layout asked for, so that .grad needs no second copy.
@@ -49,9 +49,9 @@ class Gradient {
     check_floating(x.op, "the weight", type);
     Problem problem{1, n_, k, m_, rows_.transposed(), x.rows(x.sizes, copies_)};
     problem.precision = precision_;
-    if (!column_major) return run(problem, allocate(grad_, std::array{n_, k}, type));
+    if (!column_major) return run(problem, allocate_result(grad_, std::array{n_, k}, type));
     const int64_t flipped[] = {k, n_};
-    const Tensor result = run(problem.transposed(), allocate(grad_, flipped, type));
+    const Tensor result = run(problem.transposed(), allocate_result(grad_, flipped, type));
     return torch::stable::transpose(result, 0, 1);
   }
 
@@ -60,7 +60,7 @@ class Gradient {
     if (m_ > 512) return std::nullopt;
     std::vector<float> ones(m_, 1);
     const Problem problem{1, 1, n_, m_, {ones.data(), Dtype::f32, 0, 0, 1}, rows_};
-    return run(problem, allocate(grad_, {&n_, 1}, ScalarType::Float));
+    return run(problem, allocate_result(grad_, {&n_, 1}, ScalarType::Float));
   }
 
  private:
@@ -97,7 +97,7 @@ Gradients backward(const Tensor& grad, const OptionalTensor& stored, int64_t bit
                    const OptionalTensor& x, ScalarType weight_type, bool column_major,
                    bool of_bias) {
   const How how(bits);
-  Gradient gradient(grad, how.precision);
+  Gradient gradient(grad, std::min(how.precision, Precision::high));
   Gradients results;
   auto& [input, parameter, bias] = results;
   if (stored) input = gradient.of_input(Operand("_backward", "weight", *stored), how.weight);

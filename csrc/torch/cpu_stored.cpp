@@ -82,14 +82,17 @@ int64_t stored_bytes(const Text& format, int64_t n, int64_t k) {
   return shape_of("_stored_bytes", {parse_format("_stored_bytes", format), {}, n, k}).bytes();
 }
 
-Tensor encode(const Tensor& tensor, const Text& format) {
+Tensor encode(const Tensor& tensor, const Text& format, const OptionalTensor& balance) {
   const Operand matrix("_encode", "weight", tensor);
   const Weight source = dense_weight(matrix);
   Weight to{parse_format(matrix.op, format), {}, source.n, source.k};
   const cpu::StoredShape shape = shape_of(matrix.op, to);
   Tensor stored = allocate(matrix, shape.sizes(), type_of(shape));
   to.stored.data = stored.mutable_data_ptr();
-  cpu::encode(source, to, cpu::current_machine(), torch_threads());
+  if (balance && (balance->scalar_type() != ScalarType::Float || !balance->is_contiguous() ||
+                  balance->numel() != source.k))
+    fail(matrix.op, "balance must be a contiguous float32 tensor with an element for each column");
+  cpu::encode({source, balance ? static_cast<const float*>(balance->const_data_ptr()) : nullptr}, to, cpu::current_machine(), torch_threads());
   return stored;
 }
 
@@ -139,7 +142,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
   m.def("_formats() -> str[]");
   m.def("_format_units(str format) -> (int, int)");
   m.def("_stored_bytes(str format, int out_features, int in_features) -> int");
-  m.def("_encode(Tensor weight, str format) -> Tensor");
+  m.def("_encode(Tensor weight, str format, Tensor? balance=None) -> Tensor");
   m.def(
       "_decode(Tensor stored, str format, int out_features, int in_features, Tensor rows, "
       "ScalarType dtype) -> Tensor");

@@ -22,6 +22,7 @@ void read_dense(const Operand& stored, const Reading& reading, Problem& problem)
   stored.check_dim(2);
   if (reading.backward || !reading.window.empty())
     fail(stored.op, "a dense weight takes no window and no backward: pass a view of it");
+  problem.precision = std::min(problem.precision, Precision::high);
   problem.n = stored.sizes[0];
   problem.k = stored.sizes[1];
   problem.b = stored.matrix().transposed();
@@ -85,7 +86,7 @@ class LinearInput {
     problem.epilogue.residual = term("residual", residual);
     if (wide && !dense) fail(op, "a compressed weight cannot be used with float64 operands");
 
-    Tensor result = allocate(x_, shape, x_.type);
+    Tensor result = allocate_result(x_, shape, x_.type);
     if (result.numel() == 0) return result;
     problem.m = result.numel() / problem.n;
     problem.out = Operand(op, "out", result).rows(shape, copies_);
@@ -147,8 +148,7 @@ Tensor linear_stored(const Tensor& x, const Tensor& stored, const Text& format,
                      const Text& precision, bool backward,
                      const std::optional<std::vector<int64_t>>& window) {
   const Weight weight{parse_format("linear", format), {}, out_features, in_features};
-  return one_layer(x, stored, {weight, backward, window ? Sizes(*window) : Sizes()}, bias,
-                   activation, residual, parse_precision("linear", precision));
+  return one_layer(x, stored, {weight, backward, window ? Sizes(*window) : Sizes()}, bias, activation, residual, parse_precision("linear", precision, true));
 }
 
 Tensor forward(const Tensor& x, const Tensor& stored, const OptionalTensor& bias, int64_t bits) {
@@ -166,7 +166,7 @@ std::vector<Tensor> linear_shared(const Tensor& x, const std::vector<Tensor>& st
        {formats.size(), out_features.size(), biases.size(), activations.size()}) {
     if (size != stored.size()) fail(op, "the lists must have the same length");
   }
-  LinearInput input(x, parse_precision(op, precision));
+  LinearInput input(x, parse_precision(op, precision, true));
   std::vector<Tensor> results;
   for (size_t i = 0; i < stored.size(); ++i) {
     const Weight weight{parse_format(op, formats[i]), {}, out_features[i], x.sizes().back()};

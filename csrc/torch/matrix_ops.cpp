@@ -44,7 +44,7 @@ class MatrixProduct {
     const ScalarType operands = promote(a_.type, b_.type);
     const ScalarType type = out_dtype.value_or(c_ ? promote(operands, c_->type) : operands);
     check_floating(a_.op, "out_dtype", type);
-    Tensor result = allocate(a_, shape(), type);
+    Tensor result = allocate_result(a_, shape(), type);
     run(Operand(a_.op, "out", result));
     return result;
   }

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 namespace fastgemm {
@@ -29,9 +30,10 @@ std::string to_string(Sizes sizes) {
 
 std::string to_string(ScalarType type) { return torch::headeronly::toString(type); }
 
-Precision parse_precision(const char* op, const std::string& name) {
+Precision parse_precision(const char* op, const std::string& name, bool allows_int8) {
   if (name == "highest") return Precision::highest;
   if (name == "high") return Precision::high;
+  if (name == "int8" && allows_int8) return Precision::int8;
   fail(op, "precision must be 'highest' or 'high', not '", name, "'");
 }
 
@@ -126,7 +128,9 @@ Matrix Operand::rows(Sizes shape, std::vector<Tensor>& copies) const {
   return flat;
 }
 
-Tensor allocate(const Operand& like, Sizes shape, ScalarType type) {
+namespace {
+
+Tensor allocate(const Operand& like, Sizes shape, ScalarType type, bool may_reuse) {
   std::vector<int64_t> strides(shape.size());
   int64_t elements = 1;
   bool overflow = false;
@@ -137,7 +141,14 @@ Tensor allocate(const Operand& like, Sizes shape, ScalarType type) {
   using torch::stable::detail::from;
   using torch::stable::detail::to;
   AtenTensorHandle handle;
-  if (overflow || aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
+  if (may_reuse && elements >= 1 << 18 && elements <= 1 << 27 && !overflow &&
+      like.tensor.is_cpu() && std::ranges::count(shape, 0) == 0) {
+    std::array stack{from(elements), from(type)};
+    TORCH_ERROR_CODE_CHECK(
+        torch_call_dispatcher("fastgemm::_large_result", "", stack.data(), TORCH_ABI_VERSION));
+    TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
+        to<Tensor>(stack[0]).get(), std::ssize(shape), shape.data(), strides.data(), 0, &handle));
+  } else if (overflow || aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
                                            to<int32_t>(from(type)), like.device_type,
                                            like.device_index, &handle) != AOTI_TORCH_SUCCESS) {
     // PyTorch's own wording, which other libraries look for.
@@ -150,6 +161,16 @@ Tensor allocate(const Operand& like, Sizes shape, ScalarType type) {
   if (elements >= 1 << 22 && result.numel() > 0 && result.is_cpu())
     prefer_huge_pages(result.mutable_data_ptr(), elements * result.element_size());
   return result;
+}
+
+}  // namespace
+
+Tensor allocate(const Operand& like, Sizes shape, ScalarType type) {
+  return allocate(like, shape, type, false);
+}
+
+Tensor allocate_result(const Operand& like, Sizes shape, ScalarType type) {
+  return allocate(like, shape, type, true);
 }
 
 }  // namespace fastgemm

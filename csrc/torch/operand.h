@@ -30,7 +30,7 @@ template <class... Parts>
   throw std::runtime_error(message.str());
 }
 
-Precision parse_precision(const char* op, const std::string& name);
+Precision parse_precision(const char* op, const std::string& name, bool allows_int8 = false);
 Activation parse_activation(const char* op, const std::optional<std::string>& name);
 void check_floating(const char* op, const char* name, ScalarType type);
 ScalarType promote(ScalarType first, ScalarType second);
@@ -63,5 +63,7 @@ struct Operand {
 
 // A contiguous tensor on the device of `like`.
 Tensor allocate(const Operand& like, Sizes shape, ScalarType type);
+// The same for the result of a product, whose memory may be that of an earlier one.
+Tensor allocate_result(const Operand& like, Sizes shape, ScalarType type);
 
 }  // namespace fastgemm

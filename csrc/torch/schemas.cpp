@@ -36,6 +36,7 @@ STABLE_TORCH_LIBRARY(fastgemm, m) {
   m.def(
       "_aten_product(Tensor(a!) out, Tensor a, Tensor b, bool transpose_b, Tensor? addend, "
       "float alpha, float beta, str? activation, Tensor? residual) -> ()");
+  m.def("_large_result(int size, ScalarType dtype) -> Tensor");
   // Whether _aten_product, under PyTorch's present settings, keeps the contracts on a GPU.
   m.def("_cublas_keeps_contracts(ScalarType dtype, bool high) -> bool");
 }

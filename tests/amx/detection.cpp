@@ -25,7 +25,7 @@ void answer_cpuid(greg_t* registers) {
   uint32_t a = 0, b = 0, c = 0, d = 0;
   if (leaf != 0x1d && leaf != 0x1e) __cpuid_count(leaf, subleaf, a, b, c, d);
   if (leaf == 0 && a < 0x1e) a = 0x1e;
-  if (leaf == 7 && subleaf == 0) d |= emulated_cpu.has_tile << 24 | emulated_cpu.has_bf16 << 22;
+  if (leaf == 7 && subleaf == 0) d |= emulated_cpu.has_tile * 3 << 24 | emulated_cpu.has_bf16 << 22;
   if (emulated_cpu.has_palette) {  // as on Sapphire Rapids
     if (leaf == 0x1d && subleaf == 0) a = 1;
     if (leaf == 0x1d && subleaf == 1) a = 0x04002000, b = 0x00080040, c = 0x10;

@@ -27,7 +27,7 @@ SOUND_CPU = {
     "grants_permission": True,
     "miscalculates": False,
 }
-COUNTERS = ("loads", "bf16_products", "tf32_products", "configured_threads")
+COUNTERS = ("loads", "bf16_products", "tf32_products", "int8_products", "configured_threads")
 
 
 def build(folder):

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 
 #include "emulator.h"
 
@@ -127,13 +128,32 @@ __m512 tf32(__m512i words) {
   return as_fp32(quiet & _mm512_set1_epi32(0xffffe000));
 }
 
-// Each row's products are summed from zero with fused multiply-adds, and then added to the row.
-// TDPBF16PS keeps one such sum for the first values of the pairs and one for the second.
-void multiply(const Instruction& in, bool is_tf32) {
+std::tuple<Tile&, Tile&, Tile&> operands(const Instruction& in) {
   require(in.reg != in.rm && in.reg != in.vvvv && in.rm != in.vvvv, "#UD: a tile is named twice");
   Tile &c = tile(in.reg), &a = tile(in.rm), &b = tile(in.vvvv);
   require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes / 4 == b.rows,
           "#UD: tile shapes do not match");
+  return {c, a, b};
+}
+
+// TDPBSUD: signed bytes times unsigned ones, added without saturation.
+void multiply_bytes(const Instruction& in) {
+  const auto [c, a, b] = operands(in);
+  for (int m = 0; m < c.rows; ++m) {
+    for (int k = 0; k < b.rows; ++k) {
+      for (int n = 0; n < c.row_bytes / 4; ++n) {
+        for (int shift = 0; shift < 32; shift += 8)
+          c.words[m][n] += static_cast<int8_t>(a.words[m][k] >> shift) * (b.words[k][n] >> shift & 255);
+      }
+    }
+  }
+  ++counts[kInt8Products];
+}
+
+// Each row's products are summed from zero with fused multiply-adds, and then added to the row.
+// TDPBF16PS keeps one such sum for the first values of the pairs and one for the second.
+void multiply(const Instruction& in, bool is_tf32) {
+  const auto [c, a, b] = operands(in);
   const __mmask16 columns = (1 << c.row_bytes / 4) - 1;
   for (int m = 0; m < c.rows; ++m) {
     __m512 sum = _mm512_setzero_ps(), second_sum = sum;
@@ -158,6 +178,7 @@ void perform(const Instruction& in) {
     return in.prefix == prefix && in.opcode == opcode;
   };
   if (is(2, 0x5c) && !in.in_memory) return multiply(in, false);
+  if (is(2, 0x5e) && !in.in_memory) return multiply_bytes(in);
   if (is(1, 0x48) && !in.in_memory && emulated_cpu.has_tf32) return multiply(in, true);
   require(in.vvvv == 0, "#UD: unknown instruction");
   if (is(0, 0x49) && in.reg == 0 && in.in_memory)

@@ -139,7 +139,7 @@ Matrix store_b(Problem& problem, FormatId id, const cpu::Machine& machine,
   const RandomMatrix source(weight.n, weight.k, static_cast<Dtype>(draw(0, 2)));
   memory.emplace(round_up(format.shape(weight.n, weight.k).bytes(), 8));
   weight.stored.data = memory->data;
-  cpu::encode({FormatId::dense, source.view, weight.n, weight.k}, weight, machine, threads);
+  cpu::encode({{FormatId::dense, source.view, weight.n, weight.k}}, weight, machine, threads);
   cpu::use_weight(weight, backward, machine, problem);
   problem.row_invariant &= !backward;
 

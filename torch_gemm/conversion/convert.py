@@ -1,21 +1,22 @@
 """convert and revert."""
 
+import contextlib
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
 
+from ..formats import ORIGINAL
 from ..nn.converted import Converted, Request, change_class, check_options, fulfil
-from ..nn.kinds import converted_type, kind_of, why_not
-from ..sharding import is_sharded
-from ..torch_private import is_held_by_fsdp
+from ..nn.kinds import converted_type, type_for
 from ..weight import memory
-from ..weight.parameter import thaw
-from .slots import Slot, check_model, overlapping, slots_by_parameter
-
-Filter = Callable[[str, nn.Module], bool]
+from ..weight.parameter import format_of, thaw
+from . import calibration
+from .choices import Choice, Filter, choose, why_none
+from .search import Trials, search
+from .slots import check_model
 
 
 def convert(
@@ -24,39 +25,55 @@ def convert(
     weight_dtype: torch.dtype | None = torch.float16,
     precision: str = "highest",
     filter: Filter | None = None,
+    calibrate: calibration.Calibrate | None = None,
+    tolerance: float | None = None,
 ) -> nn.Module:
     """Moves the Linear, Conv1D and MultiheadAttention layers of `model` to our kernels, in place.
 
     Args:
-        weight_dtype: float16, bfloat16 or int16 stores weights in half the bytes of float32, until
-            they are written to. None keeps them as they are.
-        precision: "highest", or "high" to permit the error of TF32. int16 is always "high".
+        weight_dtype: float16, bfloat16, int16, int8 or int4: how weights are stored, until they are
+            written to. None keeps them as they are.
+        precision: "highest", or "high" to permit the error of TF32. The integer formats have a
+            precision of their own.
         filter: called as filter(name, layer). A layer for which it is false is left as it is.
+        calibrate: called as calibrate(model), to run it on typical inputs and return its output.
+            int8 and int4 then round to suit those inputs.
+        tolerance: the most that this output may move, in norm. The weights that matter most are
+            then widened, and `weight_dtype` is the narrowest format allowed.
 
     `summary(model)` tells what was done, and `revert(model)` undoes it.
     """
     check_model("convert", model)
     check_options(weight_dtype, precision)
-    layers = _choose(model, filter)
-    if not layers:
-        warnings.warn(f"convert serves no layer of this model: {_why_none(model)}.", stacklevel=2)
-    aliased, heap = overlapping(model), memory.Heap()
-    for weight, slots in slots_by_parameter(model):
-        served = [(m, name) for m, name in slots if m in layers and name in _weight_names(m)]
-        if not served:
-            continue
-        reason = _must_stay(weight, slots, served, aliased)
-        if reason and weight_dtype is not None:
-            request = Request(weight_dtype=None, tied=True, compressed=False, note=reason)
-        else:
-            transposed = _type_for(served[0][0])._fastgemm_transposed
-            request = fulfil(weight, weight_dtype, transposed, len(slots) > 1)
-            heap.freed(request["compressed"] * weight.numel() * weight.element_size())
-        for module, name in slots if request["compressed"] else served:
-            change_class(module, _type_for(module))
-            vars(module).setdefault("_fastgemm_requests", {})[name] = request
-            vars(module)["_fastgemm_precision"] = precision
-    _update_encoder_layers(model)
+    _check_calibration(calibrate, tolerance)
+    choices, error = choose(model, filter), None
+    if not choices:
+        warnings.warn(f"convert serves no layer of this model: {why_none(model)}.", stacklevel=2)
+    for choice in choices:
+        choice.ask_for(weight_dtype)
+    if calibrate and choices:
+        with _on_trial(model, choices):
+            error = _calibrate(model, choices, calibrate, tolerance, weight_dtype, precision)
+        if error is not None and not any(choice.weight_dtype for choice in choices):
+            precision = "highest"
+
+    heap = memory.Heap()
+    for choice in choices:
+        request = Request(
+            weight_dtype=choice.weight_dtype,
+            tied=len(choice.slots) > 1,
+            hints=choice.hints,
+            reason=choice.note,
+            error=error,
+        )
+        if not choice.must_stay or weight_dtype is None:
+            fulfil(request, choice.weight, choice.transposed)
+        compressed = format_of(choice.weight) is not ORIGINAL
+        heap.freed(compressed * choice.weight.numel() * choice.weight.element_size())
+        for module, name in choice.slots if compressed and not choice.must_stay else choice.served:
+            _serve(module, precision)
+            vars(module)["_fastgemm_requests"][name] = request
+    _update_parents(model)
     return model
 
 
@@ -69,62 +86,77 @@ def revert(model: nn.Module) -> nn.Module:
     for parameter in model.parameters():
         thaw(parameter)
     for module in model.modules():
-        if isinstance(module, Converted):
-            stock_type = module._fastgemm_stock_type
-            if type(module) is converted_type(stock_type):
-                change_class(module, stock_type)
-                for name in ("_fastgemm_precision", "_fastgemm_requests"):
-                    vars(module).pop(name, None)
-    _update_encoder_layers(model)
+        _unserve(module)
+    _update_parents(model)
     return model
 
 
-def _type_for(layer: nn.Module) -> type[Converted]:
-    return type(layer) if isinstance(layer, Converted) else converted_type(type(layer))  # type: ignore[arg-type]
+def _check_calibration(calibrate: object, tolerance: float | None) -> None:
+    if calibrate is not None and not callable(calibrate):
+        raise TypeError(f"calibrate must be a function of the model, not {type(calibrate).__name__}")
+    if tolerance is not None and calibrate is None:
+        raise ValueError("tolerance needs calibrate, whose output it is measured on")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise ValueError(f"tolerance must be a number of at least 0, not {tolerance!r}")
 
 
-def _weight_names(layer: nn.Module) -> tuple[str, ...]:
-    return _type_for(layer)._fastgemm_weights
+def _calibrate(
+    model: nn.Module,
+    choices: list[Choice],
+    calibrate: calibration.Calibrate,
+    tolerance: float | None,
+    weight_dtype: torch.dtype | None,
+    precision: str,
+) -> float | None:
+    """Completes the choices. With a tolerance, returns the error that they come to."""
+    run = partial(calibration.run, model, calibrate)
+    with calibration.observing(choices) as seen:
+        reference = run()
+    if not any(inputs.rows for inputs in seen.values()):
+        raise ValueError("calibrate ran no converted layer. It must call the model that it is given.")
+    for choice, inputs in seen.items():
+        choice.hints["inputs"] = inputs.sizes()
+    if tolerance is None:
+        return None
+    if not reference:
+        raise ValueError("With a tolerance, calibrate must return a floating-point output.")
+    for choice in choices:
+        for module, _ in choice.served:
+            _serve(module, precision)
+    work = {choice: inputs.rows * choice.weight.numel() for choice, inputs in seen.items()}
+    return search(Trials(run, reference), work, weight_dtype, tolerance)
 
 
-def _choose(model: nn.Module, filter: Filter | None) -> set[nn.Module]:
-    """The layers to convert. An attention module and its out_proj go together."""
-    inner = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    layers = {
-        module
-        for name, module in model.named_modules()
-        if module not in inner and not why_not(module) and (filter is None or filter(name, module))
-    }
-    return layers | {m.out_proj for m in layers if isinstance(m, nn.MultiheadAttention)}
+@contextlib.contextmanager
+def _on_trial(model: nn.Module, choices: list[Choice]) -> Iterator[None]:
+    """The layers run on our kernels, and are afterwards what they were before."""
+    layers = {module for choice in choices for module, _ in choice.served}
+    before = {layer: vars(layer).get("_fastgemm_precision") for layer in layers}
+    try:
+        for layer in layers:
+            _serve(layer, "highest")
+        _update_parents(model)
+        yield
+    finally:
+        for layer, precision in before.items():
+            _serve(layer, precision) if precision else _unserve(layer)
+        _update_parents(model)
 
 
-def _why_none(model: nn.Module) -> str:
-    layers = (m for m in model.modules() if kind_of(type(m)) and not isinstance(m, nn.Embedding))
-    reasons = Counter(why_not(layer) or "refused by the filter" for layer in layers)
-    counted = "; ".join(f"{reason} ({count})" for reason, count in reasons.items())
-    return counted or "it has no Linear, Conv1D or MultiheadAttention layer"
+def _serve(layer: nn.Module, precision: str) -> None:
+    change_class(layer, type_for(layer))
+    vars(layer).setdefault("_fastgemm_requests", {})
+    vars(layer)["_fastgemm_precision"] = precision
 
 
-def _must_stay(
-    weight: nn.Parameter, slots: list[Slot], served: list[Slot], aliased: set[int]
-) -> str:
-    """Why a weight cannot be compressed where it is, or ""."""
-    if is_sharded(weight) and is_held_by_fsdp(slots[0][0]):
-        return "held by FSDP"
-    if is_sharded(weight) and len(slots) > len(served):
-        return "sharded and tied"
-    if id(weight) in aliased:
-        return "shares memory with another tensor of the model"
-    for module, name in slots:
-        is_lookup = isinstance(module, nn.Embedding) and module.max_norm is None
-        if (module, name) not in served and not (is_lookup and name == "weight"):
-            return f"shared with a {type(module).__name__} that is not converted"
-    if len({_type_for(module)._fastgemm_transposed for module, _ in slots}) > 1:
-        return "shared by layers that read it in different orders"
-    return ""
+def _unserve(layer: nn.Module) -> None:
+    if isinstance(layer, Converted) and type(layer) is converted_type(layer._fastgemm_stock_type):
+        change_class(layer, layer._fastgemm_stock_type)
+        for name in ("_fastgemm_precision", "_fastgemm_requests"):
+            vars(layer).pop(name, None)
 
 
-def _update_encoder_layers(model: nn.Module) -> None:
+def _update_parents(model: nn.Module) -> None:
     """Turns TransformerEncoderLayer's fused path, which calls no sublayer, off or back on.
 
     `activation_relu_or_gelu` is read only to choose that path.

@@ -35,7 +35,7 @@ def overlapping(model: nn.Module) -> set[int]:
         return t.data_ptr(), t.data_ptr() + elements * t.element_size(), id(t)
 
     seen: set[int] = set()
-    held = (t for module in model.modules() for t in _tensors_in(vars(module), seen))
+    held = (t for module in model.modules() for t in tensors_in(vars(module), seen))
     found, reach, furthest = set(), 0, 0
     for start, end, identity in sorted(map(span, filter(has_memory, held))):
         if start < reach:
@@ -45,11 +45,11 @@ def overlapping(model: nn.Module) -> set[int]:
     return found
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
+def tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
     if isinstance(value, Tensor | dict | list | tuple | set) and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, Tensor):
             yield value
         else:
             for item in value.values() if isinstance(value, dict) else value:
-                yield from _tensors_in(item, seen)
+                yield from tensors_in(item, seen)

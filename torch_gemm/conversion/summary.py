@@ -38,6 +38,7 @@ class Summary:
     rows: tuple[Row, ...]
     bytes_before: int
     bytes_after: int
+    error: float | None = None  # of the output of `calibrate`, where `convert` had a tolerance
 
     @property
     def served_share(self) -> float:
@@ -61,6 +62,8 @@ class Summary:
             f"Serving {served} of {len(self.rows)} matrix weights, {self.served_share:.1%} of "
             f"their elements. Model: {_size(self.bytes_before)} -> {_size(self.bytes_after)}."
         )
+        if self.error is not None:
+            total += f" Error on the calibration inputs: {self.error:.1e}."
         return f"{table(header, cells)}\n{total}"
 
 
@@ -76,7 +79,10 @@ def summary(model: nn.Module) -> Summary:
             if not nn.parameter.is_lazy(weight) and weight.dim() >= 2:
                 rows.append(_row(f"{paths[module]}.{name}".lstrip("."), (module, name), weight))
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
-    return Summary(tuple(rows), sum(map(_bytes, tensors)), sum(map(_stored_bytes, tensors)))
+    requests = (r for m in paths if isinstance(m, Converted) for r in m._fastgemm_requests.values())
+    errors = [error for request in requests if (error := request.get("error")) is not None]
+    sizes = sum(map(_bytes, tensors)), sum(map(_stored_bytes, tensors))
+    return Summary(tuple(rows), *sizes, max(errors, default=None))
 
 
 def _is_served(slot: Slot) -> bool:
@@ -105,9 +111,9 @@ def _row(path: str, slot: Slot, weight: Tensor) -> Row:
 
 
 def _note(module: Converted, name: str, weight: Tensor) -> str:
-    request, shard = module._fastgemm_requests.get(name), local_shard(weight)
-    if request is None or not request["compressed"] or format_of(weight) is not ORIGINAL:
-        return request["note"] if request else ""
+    request, shard = module._fastgemm_requests.get(name, {}), local_shard(weight)
+    if not request.get("compressed") or format_of(weight) is not ORIGINAL:
+        return "; ".join(filter(None, (request.get("reason"), request.get("refusals"))))
     if isinstance(shard, FrozenWeight) and shard._fastgemm_store.is_lent:
         return "thawed while an array or another tensor shares its memory"
     return "thawed by a write or a cast"

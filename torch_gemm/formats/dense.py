@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .format import DoesNotFit, Format, dtype_name
+from .format import DoesNotFit, Format, Hints, dtype_name
 
 
 class Dense(Format):
@@ -11,7 +11,7 @@ class Dense(Format):
         if matrix.dtype != torch.float32:
             raise DoesNotFit
 
-    def encode(self, matrix: Tensor) -> Tensor:
+    def encode(self, matrix: Tensor, hints: Hints) -> Tensor:
         return matrix.to(self.weight_dtype, memory_format=torch.contiguous_format)
 
     def check(self, stored: Tensor, shape: tuple[int, int]) -> None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from ..native import PRECISIONS, ops
 
 class DoesNotFit(ValueError):
     """A format cannot hold a matrix. The message says why, unless the user need not know."""
+
+
+class Hints(TypedDict, total=False):
+    """What helps a format to round well. Pickles hold these."""
+
+    inputs: Tensor | None  # the typical size of each input feature
+    shared: dict[str, Any]  # among layers with one input, for what the last of them chose
+    follows: bool  # another of those layers is encoded first
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:
@@ -49,13 +58,13 @@ class Format:
         if bits > self.most_overhead * self.bits * matrix.numel():
             raise DoesNotFit(f"too small to gain from {self.label}")
 
-    def encode(self, matrix: Tensor) -> Tensor:
+    def encode(self, matrix: Tensor, hints: Hints) -> Tensor:
         return ops._encode(matrix, self.kernel_name)
 
-    def checked_encode(self, matrix: Tensor, device: torch.device) -> Tensor:
+    def checked_encode(self, matrix: Tensor, device: torch.device, hints: Hints) -> Tensor:
         """The stored form for `device`, still on the CPU. Raises DoesNotFit."""
         self.check_gain(matrix, device)
-        stored = self.encode(matrix)
+        stored = self.encode(matrix, hints)
         error = ops._rounding_error(matrix, stored, self.kernel_name)
         if math.isnan(error):
             raise DoesNotFit(f"not finite, so the error of {self.label} is unknown")

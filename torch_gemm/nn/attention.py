@@ -3,6 +3,8 @@
 PyTorch's own forward multiplies by the weights inside one function, so it has to be replaced whole.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from .project import project
 
 class Attention(Converted, nn.MultiheadAttention):
     _fastgemm_weights = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+    _fastgemm_watcher: Callable[[Tensor], None] | None = None
 
     def forward(
         self,
@@ -54,10 +57,22 @@ class Attention(Converted, nn.MultiheadAttention):
                 mixed = mixed.transpose(0, 1)
         if weights is not None and average_attn_weights:
             weights = weights.mean(-3)
+        if self._fastgemm_watcher:
+            self._fastgemm_watcher(mixed)
         # As in PyTorch, out_proj only holds parameters: its hooks do not run.
         return project(
             mixed, self.out_proj.weight, self.out_proj.bias, self._fastgemm_precision
         ), weights
+
+
+@contextlib.contextmanager
+def watching_out_proj(layer: nn.Module, watcher: Callable[[Tensor], None]) -> Iterator[None]:
+    """Shows `watcher` the input of the output projection, which no hook would see."""
+    vars(layer)["_fastgemm_watcher"] = watcher
+    try:
+        yield
+    finally:
+        del vars(layer)["_fastgemm_watcher"]
 
 
 def _project_inputs(layer: Attention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -9,20 +9,23 @@ from typing import Any, ClassVar, NoReturn, TypedDict
 import torch
 from torch import Tensor, nn
 
-from ..formats import ORIGINAL, WEIGHT_DTYPES, dtype_name
+from ..formats import ORIGINAL, WEIGHT_DTYPES, Hints, dtype_name
 from ..native import PRECISIONS
 from ..sharding import is_sharded
 from ..weight.frozen import FrozenWeight
 from ..weight.parameter import compress, format_label, format_of, thaw
 
 
-class Request(TypedDict):
+class Request(TypedDict, total=False):
     """What `convert` was asked to do with a weight, and how that went. Pickles hold these."""
 
-    weight_dtype: torch.dtype | None  # None if the weight must stay as it is
+    weight_dtype: torch.dtype | None  # None if the weight is to stay as it is
+    reason: str  # why that is not what the user asked for
     tied: bool
+    hints: Hints
+    error: float | None  # of the whole model, where a tolerance was given
     compressed: bool
-    note: str  # why it is not in the format asked for
+    refusals: str  # why it is not in that format
 
 
 def check_options(weight_dtype: torch.dtype | None, precision: str) -> None:
@@ -33,12 +36,10 @@ def check_options(weight_dtype: torch.dtype | None, precision: str) -> None:
         raise ValueError(f"precision must be 'highest' or 'high', not {precision!r}")
 
 
-def fulfil(
-    weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool, tied: bool
-) -> Request:
-    note = compress(weight, weight_dtype, transposed)
-    compressed = format_of(weight) is not ORIGINAL
-    return Request(weight_dtype=weight_dtype, tied=tied, compressed=compressed, note=note)
+def fulfil(request: Request, weight: Tensor, transposed: bool) -> None:
+    hints = request.get("hints", {})
+    request["refusals"] = compress(weight, request["weight_dtype"], transposed, hints)
+    request["compressed"] = format_of(weight) is not ORIGINAL
 
 
 def refuse_foreign_export() -> NoReturn:
@@ -113,16 +114,15 @@ class Converted(nn.Module):
             if assigns and (request["tied"] or weight is state[prefix + name]):
                 continue  # the weight now shares its memory with another parameter
             if format_of(weight) is ORIGINAL and not weight_obstacle(weight):
-                self._fastgemm_requests[name] = fulfil(
-                    weight, weight_dtype, self._fastgemm_transposed, request["tied"]
-                )
+                fulfil(request, weight, self._fastgemm_transposed)
+                request["error"] = None
 
 
 def _request_met_by(weight: Tensor | None, note: str) -> Request:
     weight_dtype = (
         weight._fastgemm_store.spec.weight_dtype if isinstance(weight, FrozenWeight) else None
     )
-    return Request(weight_dtype=weight_dtype, tied=True, compressed=bool(weight_dtype), note=note)
+    return Request(weight_dtype=weight_dtype, tied=True, compressed=bool(weight_dtype), refusals=note)
 
 
 def own_forwards(layer: nn.Module) -> list[str]:

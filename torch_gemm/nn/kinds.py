@@ -63,6 +63,10 @@ def converted_type(stock_type: type) -> type[Converted]:
     return type(f"Fast{stock_type.__name__}", bases, members)
 
 
+def type_for(layer: nn.Module) -> type[Converted]:
+    return type(layer) if isinstance(layer, Converted) else converted_type(type(layer))  # type: ignore[arg-type]
+
+
 def restore_layer(stock_type: type) -> nn.Module:
     """An empty converted layer. Pickles call this, so its name and arguments never change."""
     return object.__new__(converted_type(stock_type))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..weight.frozen import FrozenWeight
-from ..weight.swap import user_marks
-from .converted import Converted, check_options, fulfil, obstacle
+from ..formats import ORIGINAL
+from ..weight.parameter import compressed_copy, format_of
+from .converted import Converted, Request, check_options, obstacle
 from .project import project
 
 torch.fx.wrap("project")  # one node for torch.fx.symbolic_trace, which cannot follow its branches
@@ -74,15 +74,14 @@ class FastLinear(Projection, nn.Linear):
         if reason := obstacle(linear, Projection):
             raise ValueError(f"This layer cannot become a FastLinear: {reason}.")
         layer = cls(linear.in_features, linear.out_features, device="meta", precision=precision)
-        source = linear.weight
-        values = source.detach().clone() if isinstance(source, FrozenWeight) else source.detach()
-        weight = nn.Parameter(values, source.requires_grad)
-        vars(weight).update(user_marks(source))
-        request = layer._fastgemm_requests["weight"] = fulfil(weight, weight_dtype, False, False)
-        shares = not request["compressed"] and not isinstance(source, FrozenWeight)
-        layer.weight = source if shares else weight
-        if shares:
-            request["weight_dtype"] = None  # so that no later load compresses it under `linear`
+        weight, refusals = compressed_copy(linear.weight, weight_dtype, False, {})
+        layer.weight, layer._fastgemm_requests["weight"] = weight, Request(
+            # No later load may compress a weight that is still that of `linear`.
+            weight_dtype=None if weight is linear.weight else weight_dtype,
+            tied=False,
+            compressed=format_of(weight) is not ORIGINAL,
+            refusals=refusals,
+        )
         layer.bias = linear.bias
         vars(layer).update(
             {k: copy.copy(v) for k, v in vars(linear).items() if "_hook" in k and k != "_hf_hook"}

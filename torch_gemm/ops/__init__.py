@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     attention,
     bmm,
     decode,
+    large_result,
     layer_call,
     linear,
     linear_shared,

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..native import PRECISIONS
 from ..torch_private import check
 from .activations import ACTIVATIONS
 
@@ -20,7 +19,7 @@ class Checks:
     def __init__(self, op: str, name: str, first: Tensor, precision: str = "highest") -> None:
         self.op, self.first_name, self.device = op, name, first.device
         self.require(
-            precision in PRECISIONS,
+            precision in ("highest", "high"),
             lambda: f"precision must be 'highest' or 'high', not '{precision}'",
         )
         self.operand(name, first)

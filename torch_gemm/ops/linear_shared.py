@@ -21,7 +21,7 @@ def _one_by_one(
     precision: str,
 ) -> list[Tensor]:
     lists = stored, formats, out_features, biases, activations
-    Checks("linear_shared", "x", x, precision).require(
+    Checks("linear_shared", "x", x).require(
         len(set(map(len, lists))) == 1, lambda: "the lists must have the same length"
     )
     return [

@@ -26,6 +26,10 @@ class StoredProduct:
     window: Sequence[int] | None = None
     beta = 1
 
+    @property
+    def dense_precision(self) -> str:
+        return "high" if self.precision == "int8" else self.precision
+
     def __call__(self, x: Tensor, stored: Tensor, bias: Tensor | None, **epilogue: Any) -> Tensor:
         options = {"precision": self.precision, "backward": self.backward, "window": self.window}
         weight = stored, self.format, self.out_features, self.in_features
@@ -53,7 +57,7 @@ def _on_product(kernel: Any) -> Any:
 def _fake(product: StoredProduct, x: Tensor, stored: Tensor, bias: Any, **epilogue: Any) -> Tensor:
     if product.format == "dense":
         return ops.linear.default(x, stored, bias, **epilogue)
-    checks = Checks("linear", "x", x, product.precision)
+    checks = Checks("linear", "x", x, product.dense_precision)
     checks.require(
         product.format in FORMAT_NAMES,
         lambda: f"there is no weight format called '{product.format}'",
@@ -70,13 +74,13 @@ def _fake(product: StoredProduct, x: Tensor, stored: Tensor, bias: Any, **epilog
 
 def _recorded(product: StoredProduct, x: Tensor, stored: Tensor, bias: Any, **rest: Any) -> Tensor:
     if product.format == "dense":
-        return ops.linear.default(x, stored, bias, precision=product.precision, **rest)
+        return ops.linear.default(x, stored, bias, precision=product.dense_precision, **rest)
     return finish(Product.record(product, x, stored, bias), **rest)
 
 
 def _vmap(product: StoredProduct, x: Tensor, stored: Tensor, bias: Any, **epilogue: Any) -> Tensor:
     if product.format == "dense":
-        return ops.linear.default(x, stored, bias, precision=product.precision, **epilogue)
+        return ops.linear.default(x, stored, bias, precision=product.dense_precision, **epilogue)
     if any_batched(stored):
         raise RuntimeError("fastgemm.linear: vmap cannot map over a compressed weight")
     if not any_batched(bias, *epilogue.values()):

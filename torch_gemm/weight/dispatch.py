@@ -155,7 +155,7 @@ def _to_copy(weight: Any, **options: Any) -> Tensor | None:
     if (values := _clone(weight)) is None:
         return None
     matrix = values.t() if store.spec.transposed else values
-    format, stored, _ = formats.encode(matrix.cpu(), store.spec.weight_dtype, device)
+    format, stored, _ = formats.encode(matrix.cpu(), store.spec.weight_dtype, device, {})
     if format is ORIGINAL:
         return values.to(device)
     return type(weight).of(Store(store.spec, format, stored.to(device)))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import formats
-from ..formats import ORIGINAL, Encoded, Format
+from ..formats import ORIGINAL, Encoded, Format, Hints
 from ..torch_private import has_native_holders, local_shard
 from .frozen import FrozenWeight
 from .geometry import Geometry, Spec
 from .memory import has_memory, release_if_mapped
 from .store import Store
-from .swap import swap
+from .swap import swap, user_marks
 
 
 def format_of(weight: Tensor) -> Format:
@@ -25,7 +25,7 @@ def format_label(weight: Tensor) -> str:
     return formats.dtype_name(format_of(weight).weight_dtype or weight.dtype)
 
 
-def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool) -> str:
+def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool, hints: Hints) -> str:
     """Returns why it is not in the format asked for, or ""."""
     shard = local_shard(weight)
     store = shard._fastgemm_store if isinstance(shard, FrozenWeight) else None
@@ -43,7 +43,7 @@ def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool)
     if store is None and _is_held_by_ddp(weight):
         return "held by DistributedDataParallel"
 
-    format, stored, note = _encode(shard, weight_dtype, transposed)
+    format, stored, note = _encode(shard, weight_dtype, transposed, hints)
     if format is ORIGINAL:
         thaw(weight)
         return note
@@ -53,7 +53,21 @@ def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool)
     return note
 
 
-def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool) -> Encoded:
+def compressed_copy(
+    weight: nn.Parameter, weight_dtype: torch.dtype | None, transposed: bool, hints: Hints
+) -> tuple[nn.Parameter, str]:
+    """What `compress` would make of it, as a new parameter unless that is no change, and say."""
+    if weight_dtype == format_of(weight).weight_dtype or local_shard(weight) is not weight:
+        return weight, ""
+    with torch.inference_mode(False):
+        values = weight.detach().clone() if isinstance(weight, FrozenWeight) else weight.detach()
+        copy = nn.Parameter(values, weight.requires_grad)
+    vars(copy).update(user_marks(weight))
+    note = compress(copy, weight_dtype, transposed, hints)
+    return copy if isinstance(copy, FrozenWeight) or isinstance(weight, FrozenWeight) else weight, note
+
+
+def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: Hints) -> Encoded:
     """On a thread of its own: OpenMP's workers end with that, and would hang a forked process."""
 
     def encode() -> Encoded:
@@ -61,7 +75,7 @@ def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool) -> Enco
         if isinstance(weight, FrozenWeight):
             values = weight._fastgemm_store.read(Geometry.of(weight))
         matrix = (values.t() if transposed else values).cpu()
-        format, stored, note = formats.encode(matrix, weight_dtype, weight.device)
+        format, stored, note = formats.encode(matrix, weight_dtype, weight.device, hints)
         return Encoded(format, stored if format is ORIGINAL else stored.to(weight.device), note)
 
     if not weight.is_cpu:

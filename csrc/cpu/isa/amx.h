@@ -35,10 +35,10 @@ FASTGEMM_INLINE void tile_zero() {
 }
 
 template <int kTile>
-FASTGEMM_INLINE void tile_load(const void* from) {
+FASTGEMM_INLINE void tile_load(const void* from, int64_t stride = kAmxRowBytes) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
                :
-               : "r"(from), "r"(kAmxRowBytes), "i"(kTile)
+               : "r"(from), "r"(stride), "i"(kTile)
                : "memory");
 }
 
@@ -52,10 +52,10 @@ FASTGEMM_INLINE void tile_stream(const void* from) {
 }
 
 template <int kTile>
-FASTGEMM_INLINE void tile_store(void* to) {
+FASTGEMM_INLINE void tile_store(void* to, int64_t stride = kAmxRowBytes) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
                :
-               : "r"(to), "r"(kAmxRowBytes), "i"(kTile)
+               : "r"(to), "r"(stride), "i"(kTile)
                : "memory");
 }
 
@@ -67,6 +67,14 @@ struct Bf16Product {
   template <int kSum, int kLeft, int kRight>
   static FASTGEMM_INLINE void add() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kLeft), "i"(kRight));
+  }
+};
+
+// A word is four bytes, signed on the left and unsigned on the right. The sums are int32.
+struct Int8Product {
+  template <int kSum, int kLeft, int kRight>
+  static FASTGEMM_INLINE void add() {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kLeft), "i"(kRight));
   }
 };
 

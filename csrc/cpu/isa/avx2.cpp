@@ -3,6 +3,7 @@
 
 FASTGEMM_TARGET_BEGIN("avx2,fma,f16c")
 #include "cpu/isa/avx2.h"
+
 #include "cpu/isa/kernels.h"
 FASTGEMM_TARGET_END
 

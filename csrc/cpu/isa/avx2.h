@@ -46,5 +46,23 @@ FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
+FASTGEMM_INLINE Ints dot_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sum;
+}
+
+FASTGEMM_INLINE Ints pack_bytes(const Ints (&v)[4]) {
+  const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                                           _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));
+  return Ints(_mm256_permutevar8x32_epi32(mixed, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+FASTGEMM_INLINE Ints nearest_ints(Vec v) { return Ints(_mm256_cvtps_epi32(v)); }
+
+FASTGEMM_INLINE Ints look_up(const std::array<uint8_t, 16>& table, Ints nibbles) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table.data()));
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(nibbles)));
+}
+
 }  // namespace
 }  // namespace fastgemm::cpu

@@ -51,6 +51,25 @@ FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
+FASTGEMM_INLINE Ints dot_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+
+FASTGEMM_INLINE Ints pack_bytes(const Ints (&v)[4]) {
+  const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(v[0]), __m512i(v[1])),
+                                           _mm512_packs_epi32(__m512i(v[2]), __m512i(v[3])));
+  constexpr Ints kOrder{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return Ints(_mm512_permutexvar_epi32(__m512i(kOrder), mixed));
+}
+
+FASTGEMM_INLINE Ints nearest_ints(Vec v) { return Ints(_mm512_cvtps_epi32(v)); }
+
+FASTGEMM_INLINE Ints look_up(const std::array<uint8_t, 16>& table, Ints nibbles) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table.data()));
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(nibbles)));
+}
+
 // Like dot_bf16, it takes subnormals for zero.
 FASTGEMM_INLINE Halves to_bf16(Vec v) {
   Halves rounded;

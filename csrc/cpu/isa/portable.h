@@ -72,5 +72,29 @@ FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
 #endif
 }
 
+// With VNNI there are also dot_int8, which adds to each lane the products of its four bytes, and
+// pack_bytes, which takes the low byte of each lane of four vectors.
+
+// For values under 2^22. Ties go to the even integer.
+FASTGEMM_INLINE Ints nearest_ints(Vec v) { return (Ints(v + 0x1.8p23f) & 0x7fffff) - 0x400000; }
+
+// Replaces each byte, which is under 16, by that entry of the table.
+FASTGEMM_INLINE Ints look_up(const std::array<uint8_t, 16>& table, Ints nibbles) {
+#if defined(__aarch64__)
+  return Ints(vqtbl1q_u8(vld1q_u8(table.data()), uint8x16_t(nibbles)));
+#else  // SSE2 has no such shuffle, so each bit of the index chooses between halves of the table
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  Bytes entries[16];
+  FASTGEMM_UNROLL for (int i = 0; i < 16; ++i)
+    entries[i] = Bytes{} + static_cast<int8_t>(table[i]);
+  FASTGEMM_UNROLL for (int bit = 0; bit < 4; ++bit) {
+    const Bytes is_set = Bytes(nibbles << (7 - bit)) < 0;
+    FASTGEMM_UNROLL for (int i = 0; i < 8 >> bit; ++i)
+      entries[i] = entries[2 * i] ^ (is_set & (entries[2 * i] ^ entries[2 * i + 1]));
+  }
+  return Ints(entries[0]);
+#endif
+}
+
 }  // namespace
 }  // namespace fastgemm::cpu

@@ -132,6 +132,21 @@ class Finisher {
 
   const Matrix& out() const { return out_; }
 
+  // If the addend is just a bias: leaves it to the caller, as `cols` values padded to whole vectors.
+  bool take_bias(float* to, int64_t cols) {
+    Matrix& addend = epilogue_.addend;
+    if (!addend.data || addend.row_stride != 0 || epilogue_.alpha != 1 || epilogue_.beta != 1)
+      return false;
+    with_type(addend.dtype, [&](auto type) {
+      const auto* const from = static_cast<const decltype(type)*>(addend.data);
+      for (int64_t col = 0; col < cols; col += kLanes)
+        cpu::store(to + col, load(from + col * addend.col_stride, cols - col, addend.col_stride));
+    });
+    addend = {};
+    return true;
+  }
+  bool only_copies() const { return epilogue_.is_bare(); }
+
   // What store() will touch of the large matrices.
   FASTGEMM_INLINE void prefetch(int64_t row, const SumTile& tile) const {
     for (const Matrix* matrix : {&out_, &epilogue_.residual}) {

@@ -10,6 +10,8 @@
 //                                sets or adds to the sums of the strip that starts at `row`
 // or, in place of the last two:
 //   store_panel(panel, rows)     writes that part of the output itself
+// and, if multiply() can add the bias:
+//   take_bias(finisher, cols)    is given the panel's Finisher in the last K block, and else null
 #pragma once
 
 #include "cpu/nest/epilogue.h"
@@ -23,6 +25,7 @@ class PanelWalk {
  public:
   PanelWalk(const Plan& plan, const Task& task, const Problem& problem, int64_t batch_index)
       : width_(plan.panel),
+        unit_(std::min(plan.panel, plan.panel_unit)),
         nc_(plan.nc),
         kc_(plan.kc),
         depth_(task.depth),
@@ -54,14 +57,13 @@ class PanelWalk {
     panel_.k = depth_.begin;
   }
   void measure() {
-    // A thread's columns may start within a piece of B. Panels then get back in step with those.
-    const bool in_pieces = panel_.problem->pieces == Pieces::of_columns;
-    const int64_t start = in_pieces ? panel_.col % std::min(width_, kPiece) : 0;
+    // A thread's columns may start within a unit. Panels then get back in step with those.
+    const int64_t start = panel_.col & (unit_ - 1);
     panel_.cols = std::min(width_ - start, panel_.block.end - panel_.col);
     panel_.depth = std::min(kc_, depth_.end - panel_.k);
   }
 
-  int64_t width_, nc_, kc_;
+  int64_t width_, unit_, nc_, kc_;
   Range depth_, cols_;
   Panel panel_;
 };
@@ -128,7 +130,7 @@ class Nest {
   void run_panel(const Strips<Route>& strips, const Panel& panel) {
     const Problem& problem = *panel.problem;
     const bool is_last = panel.k + panel.depth == task_.depth.end;
-    const Finisher finisher(problem, panel.batch_index, strips.rows.begin, panel.col,
+    Finisher finisher(problem, panel.batch_index, strips.rows.begin, panel.col,
                             plan_.bf16_pairs);
     SumTile tile{sums_, round_up(panel.cols, kLanes), 0, panel.cols};
     const bool in_output =
@@ -137,11 +139,13 @@ class Nest {
     if (in_output)
       tile = {static_cast<float*>(finisher.out().data), problem.out.row_stride, 0, panel.cols,
               false};
+    if constexpr (requires { &Route::take_bias; }) route_.take_bias(is_last ? &finisher : nullptr, panel.cols);
+    const bool stores = is_last && !(in_output && finisher.only_copies());
     for (int64_t strip = 0, row = 0; strip < strips.count; ++strip, row += tile.rows) {
       tile.rows = strips.rows_of(strip, row);
       if (is_last && plan_.prefetch_output) finisher.prefetch(row, tile);
       route_.multiply(row, tile, panel.k > task_.depth.begin);
-      if (is_last) finisher.store(row, tile);
+      if (stores) finisher.store(row, tile);
       if (keeps_sums_ || in_output) tile.sums += tile.rows * tile.stride;
     }
   }

@@ -17,12 +17,14 @@ struct Plan {
   bool tf32 = false;            // amx: multiply with TMMULTF32PS
   bool lane_order = false;      // outer: sum in the dot kernel's order
   bool pack_a = false;          // dot: copy A even where it could be read in place
+  bool nibbles = false;         // the routes on bytes: the weight is int4
   bool partial_stores = false;  // the kernel can store part of a vector of sums
   bool splits_depth = true;     // threads may share out K
   bool prefetch_output = false;
   int64_t chain = 0;  // words summed from zero at a time
   int64_t mc = 0, nc = 0, kc = 0;
   int64_t panel = 0;  // columns of B that are prepared at a time
+  int64_t panel_unit = 1;  // no panel crosses a multiple of this power of two, unless it is wider
   int64_t row_parts = 1, col_parts = 1, depth_parts = 1;
   int64_t col_unit = 1;  // column parts start at multiples of this
   int64_t workers = 1;

@@ -67,7 +67,7 @@ class Search {
   void try_grids(const Query& query, Plan plan) {
     const Shape& shape = query.shape;
     // Two threads never share a cache line of a piece, nor decode the same run of inputs.
-    if (shape.pieces == Pieces::of_columns) plan.col_unit = kPiece / 2;
+    if (shape.pieces == Pieces::of_columns) plan.col_unit = (plan.panel_unit = kPiece) / 2;
     if (shape.backward) plan.col_unit = std::max(plan.col_unit, query.format().input_unit);
     if (try_grid(query, plan, 1) < kWake) return;
     const int64_t col_units = ceil_div(shape.n, plan.col_unit),

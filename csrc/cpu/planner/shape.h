@@ -27,6 +27,7 @@ enum class Order {
   lanes,         // each vector lane apart, then the lanes by a fixed tree
   short_chains,  // kShortChain elements at a time from zero
   long_chains,   // kLongChain elements at a time from zero
+  integers,      // exact sums of bytes, a chunk at a time
 };
 constexpr int64_t kShortChain = 64, kLongChain = 256;
 
@@ -77,6 +78,7 @@ struct Shape : Operands {
         threads(threads),
         route(route) {
     if (problem.row_invariant) order = invariant_order();
+    if (precision == Precision::int8 && decodes_b) order = Order::integers;
   }
   bool operator==(const Shape&) const = default;
 

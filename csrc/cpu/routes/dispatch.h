@@ -4,6 +4,8 @@
 #include "cpu/routes/direct/kernel.h"
 #include "cpu/routes/dot/kernel.h"
 #include "cpu/routes/int16/kernel.h"
+#include "cpu/routes/int4/kernel.h"
+#include "cpu/routes/int8/kernel.h"
 #include "cpu/routes/outer/kernel.h"
 #include "cpu/routes/panels/kernel.h"
 #include "cpu/routes/shallow/kernel.h"
@@ -11,6 +13,7 @@
 #include "cpu/routes/sweep/kernel.h"
 #if defined(FASTGEMM_HAS_AMX)
 #include "cpu/routes/amx/kernel.h"
+#include "cpu/routes/amx_int8/kernel.h"
 #endif
 
 namespace fastgemm::cpu {

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "cpu/routes/amx/rule.h"
+#include "cpu/routes/amx_int8/rule.h"
 #include "cpu/routes/direct/rule.h"
 #include "cpu/routes/dot/rule.h"
 #include "cpu/routes/int16/rule.h"
+#include "cpu/routes/int4/rule.h"
+#include "cpu/routes/int8/rule.h"
 #include "cpu/routes/outer/rule.h"
 #include "cpu/routes/panels/rule.h"
 #include "cpu/routes/shallow/rule.h"
@@ -18,6 +21,6 @@ struct RouteList {};
 
 // Of two that cost the same, the earlier runs.
 using Routes = RouteList<SweepRule, DirectRule, Int16Rule, StoredInt16Rule, AmxRule, PanelsRule,
-                         OuterRule, ShallowRule, DotRule>;
+                         OuterRule, ShallowRule, DotRule, Int8Rule, Int4Rule, AmxInt8Rule>;
 
 }  // namespace fastgemm::cpu

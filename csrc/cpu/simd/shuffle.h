@@ -32,6 +32,20 @@ FASTGEMM_INLINE Vec deal(Vec a, Vec b) {
   return deal<kLevel, kOdd>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
+template <int... kLane>
+FASTGEMM_INLINE Ints swap_middle_lanes(Ints v, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (kLane % 4 % 3 ? kLane ^ 3 : kLane)...);
+#else
+  return __builtin_shuffle(v, Ints{(kLane % 4 % 3 ? kLane ^ 3 : kLane)...});
+#endif
+}
+
+// Each four lanes in the order 0, 2, 1, 3.
+FASTGEMM_INLINE Ints swap_middle_lanes(Ints v) {
+  return swap_middle_lanes(v, std::make_integer_sequence<int, kLanes>{});
+}
+
 template <int kLevel = 0>
 FASTGEMM_INLINE void transpose(Vec (&v)[kLanes]) {
   if constexpr (kLevel < kLaneBits) {

@@ -6,6 +6,9 @@ namespace {
 
 constexpr int kLanes = kGeometry.lanes;
 
+using Unsigned16 = uint16_t __attribute__((vector_size(sizeof(Vec))));
+using Unsigned32 = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
 enum class F16 : uint16_t {};
 enum class Bf16 : uint16_t {};
 

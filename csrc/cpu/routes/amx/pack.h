@@ -10,9 +10,6 @@ static_assert(kAmxLines == kLanes, "a tile row is one vector");
 constexpr int64_t kAmxWords = kAmxLines * kLanes;
 constexpr int kPrefetchToL2 = 2;
 
-using Unsigned16 = uint16_t __attribute__((vector_size(sizeof(Vec))));
-using Unsigned32 = uint32_t __attribute__((vector_size(sizeof(Vec))));
-
 // `least` leaves zeros out and is a lower bound. `most` is NaN if any value is.
 struct Magnitudes {
   float least, most;

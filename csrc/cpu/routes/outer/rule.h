@@ -1,4 +1,4 @@
-// Many rows. It takes every format and keeps every order, so there is always a plan.
+// Many rows. It takes every format, and keeps every order of floating-point sums.
 #pragma once
 
 #include "cpu/routes/dot/rule.h"
@@ -10,6 +10,7 @@ struct OuterRule {
   static constexpr std::string_view kName = "outer";
 
   static void offer(const Query& query, Plan plan, const Accept& accept) {
+    if (query.shape.order == Order::integers) return;
     plan.lane_order = query.shape.order == Order::lanes;
     if (plan.lane_order && !query.shape.has_long_columns()) return;
     plan.bf16_pairs = query.suits_bf16_pairs();

@@ -1,4 +1,4 @@
-// A K of one short chain, with at most a bias to add. That chain is in every order but the lanes'.
+// A K of one short chain, with at most a bias to add.
 #pragma once
 
 #include "cpu/planner/cost.h"
@@ -12,7 +12,7 @@ struct ShallowRule {
     const Shape& shape = query.shape;
     plan.bf16_pairs = query.suits_bf16_pairs();
     if (shape.k <= kShortChain && shape.epilogue != EpilogueKind::general && shape.out.along_rows &&
-        shape.order != Order::lanes)
+        shape.order != Order::lanes && shape.order != Order::integers)
       accept(plan);
   }
 

@@ -1,0 +1,79 @@
+// Outer products on bytes: those of an int8 weight where they are stored, or those of an int4 weight
+// once a panel has been expanded.
+#pragma once
+
+#include "cpu/rotation/byte_route.h"
+
+namespace fastgemm::cpu {
+namespace {
+
+// kLines: how many cache lines it prefetches in each step.
+template <int kRows, int kVectors, int kLines, class Words>
+FASTGEMM_NOINLINE void byte_tile(const Word* at, const Record& record, int32_t* out,
+                                 Stream& ahead) {
+  Ints sums[kRows][kVectors] = {};
+  StreamCursor<kLines> cursor(ahead);
+  const Word *const end = at + record.length / 4 * Words::kParts, *b = record.words;
+  const int64_t width = record.width;
+  do {
+    cursor.advance();
+    Words::step(sums, at, [&](int j) __attribute__((always_inline)) {
+      return load_bits<Ints>(b + j * kLanes);
+    });
+    b += width;
+  } while ((at += Words::kParts) != end);
+  store_sums(sums, out);
+}
+
+template <class Codec, bool kVnni>
+class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
+ public:
+  static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
+
+  Int8Route(const Plan& plan, const Task&) : Int8Route::ByteRoute(plan), rows_(plan.mc) {}
+
+  void load_b(const Panel& panel, const Panel& next, int64_t strips) {
+    const int vectors = tile_vectors<F16>(std::min<int64_t>(rows_, kStripRows));
+    const int64_t passes = strips * ceil_div(panel.cols, vectors * kLanes);
+    this->find_record(panel, next, passes, round_up(panel.depth, kChunkUnit) / 4);
+    Stream idle{address_of(this->record_.words)};
+    if (kExpands && passes == 1) std::swap(idle, this->ahead_);
+    this->record_ = as_bytes<Codec>(this->record_, panel.cols, idle);
+  }
+
+  void multiply(int64_t row, const SumTile& tile, bool accumulate) {
+    with_count<kStripRows>(tile.rows, [&](auto rows) {
+      constexpr int kRows = decltype(rows)::value, kMost = tile_vectors<F16>(kRows);
+      for (int64_t col = 0; col < tile.cols; col += kMost * kLanes) {
+        with_count<kMost>(ceil_div(tile.cols - col, kLanes), [&](auto vectors) {
+          // With several passes over a panel, fewer lines a step are enough to bring in the next.
+          constexpr int kLines = (vectors() * kLanes + 15) / 16;
+          constexpr bool kIsUsual = 2 * kRows > kStripRows && vectors() == kMost && kLines == 4;
+          const int64_t step = this->ahead_.step;
+          const auto kernel = step <= 72    ? byte_tile<kRows, vectors(), kIsUsual ? 1 : kLines, Words>
+                              : step <= 136 ? byte_tile<kRows, vectors(), kIsUsual ? 2 : kLines, Words>
+                                            : byte_tile<kRows, vectors(), kLines, Words>;
+          kernel(this->a_.words(row), this->record_.from(col), this->sums_[0] + col, this->ahead_);
+        });
+      }
+    });
+    this->scale_sums(row, tile, accumulate);
+  }
+
+ private:
+  using Words = ByteWords<kVnni>;
+  static constexpr bool kExpands = Codec::kInputsPerWord != 4;
+  const int64_t rows_;
+};
+
+template <class Codec>
+void run_int8(const Plan& plan, const Task& task) {
+  (plan.vnni ? run_nest<Int8Route<Codec, kHasVnni>> : run_nest<Int8Route<Codec, false>>)(plan, task);
+}
+
+inline void run(Int8Rule, const Plan& plan, const Task& task) {
+  (plan.nibbles ? run_int8<Int4Codec> : run_int8<Int8Codec>)(plan, task);
+}
+
+}  // namespace
+}  // namespace fastgemm::cpu
