@@ -102,7 +102,7 @@ void gemm_one(const Problem& problem, const Machine& machine, const Threads& thr
 
 // Whether one prepared `a` serves both.
 bool can_share(const Problem& problem, const Problem& first, const KernelSet& kernels) {
-  if (problem.m == 0 || problem.n == 0 || problem.k == 0) return false;
+  if (problem.m == 0 || problem.n == 0 || first.n == 0 || problem.k == 0) return false;
   if (Operands(Shape(problem, 1)) != Operands(Shape(first, 1))) return false;
   const auto shares_input = kernels.format(first.weight.format).shares_input;
   return !shares_input || shares_input(problem.weight, first.weight);
@@ -111,16 +111,18 @@ bool can_share(const Problem& problem, const Problem& first, const KernelSet& ke
 }  // namespace
 
 void gemm(std::span<const Problem> problems, const Machine& machine, const Threads& threads) {
-  const auto shares = [&](const Problem& problem) {
-    return can_share(problem, problems.front(), *machine.kernels);
-  };
-  if (problems.size() < 2 || !std::all_of(problems.begin(), problems.end(), shares)) {
-    for (const Problem& problem : problems) gemm_one(problem, machine, threads);
-    return;
+  for (size_t count; !problems.empty(); problems = problems.subspan(count)) {
+    count = 1;
+    while (count < problems.size() && can_share(problems[count], problems[0], *machine.kernels))
+      ++count;
+    if (count == 1) {
+      gemm_one(problems[0], machine, threads);
+      continue;
+    }
+    Shape shape(problems[0], threads.count, forced_route);
+    for (size_t i = 1; i < count; ++i) shape.join(Shape(problems[i], threads.count));
+    run_plan(problems.first(count), cached_plan(shape, machine), *machine.kernels, threads);
   }
-  Shape shape(problems.front(), threads.count, forced_route);
-  for (const Problem& problem : problems.subspan(1)) shape.join(Shape(problem, threads.count));
-  run_plan(problems, cached_plan(shape, machine), *machine.kernels, threads);
 }
 
 void force_route(int route) { forced_route = route; }

@@ -31,6 +31,7 @@ struct Int8Codec {
       const Vec value = load(slab + i * kLanes);
       least = min(least, value), greatest = max(greatest, value), poison += value * 0;
     }
+    trim(slab, record.length, least, greatest);
     const Vec scale = (greatest - least) / 255 + poison;
     Ints total{};
     for (int64_t input = 0; input < record.length; input += 4) {
@@ -48,6 +49,32 @@ struct Int8Codec {
     store(record.term(1), least);
     store(record.term(2), __builtin_convertvector(from_middle, Vec) * 0.5f * scale +
                               (least + scale * 127.5f) * static_cast<float>(record.length));
+  }
+
+ private:
+  // Each end may give up a little. That shifts every rounding error, and the luckiest choice has
+  // about a twentieth less squared error.
+  static void trim(const float* slab, int64_t length, Vec& least, Vec& greatest) {
+    const Vec first = least, step = (greatest - least) / 255, inverse = 1 / step;
+    Vec best = splat(std::numeric_limits<float>::infinity());
+    for (const float below : {0.f, 0.35f, 0.7f, 1.05f}) {
+      constexpr float kAbove[] = {0, 0.35f, 0.7f, 1.05f};
+      Vec squares[4] = {};
+      for (int64_t i = 0; i < length; ++i) {
+        const Vec steps = (load(slab + i * kLanes) - first) * inverse - below;
+        FASTGEMM_UNROLL for (int j = 0; j < 4; ++j) {
+          const Vec exact = steps * (255 / (255 - below - kAbove[j]));
+          const Vec error = min(max(exact, Vec{}), splat(255)) + kRoundingBias - kRoundingBias - exact;
+          squares[j] += error * error;
+        }
+      }
+      for (int j = 0; j < 4; ++j) {
+        const Vec total = squares[j] * (1 - (below + kAbove[j]) * (2.f / 255));
+        least = total < best ? first + step * below : least;
+        greatest = total < best ? first + step * (255 - kAbove[j]) : greatest;
+        best = min(total, best);
+      }
+    }
   }
 };
 

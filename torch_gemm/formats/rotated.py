@@ -51,7 +51,8 @@ def _serves(shared: dict, sizes: Tensor, inputs: Tensor | None) -> bool:
         return False
     own, other = _balance(sizes, inputs), shared["balance"]
     ratios = torch.where(own == other, 1, other / own)
-    return bool(ratios.square().mean() * ratios.square().reciprocal().mean() < 1.1)
+    added_error = ratios.square().mean() * ratios.square().reciprocal().mean()
+    return bool(added_error < 1.05 and ratios.max() < 2)
 
 
 def _relative(sizes: Tensor) -> Tensor:

@@ -70,9 +70,10 @@ class ByteRows {
     const Rotation rotation(round_up(lines.depth, kChunkUnit));
     const Bf16* const balance = Rotated<Codec>(panel.problem->weight).balance() + panel.k;
     alignas(64) float factors[kLongestChunk], values[2][kLongestChunk];
-    // The tail's block has its own gain, so the inputs that only it covers must not get two.
-    for (int64_t at = 0; at < rotation.length; at += kLanes)
-      store(factors + at, cpu::load(balance + at) * (at < rotation.whole() ? rotation.gain : 1));
+    for (int64_t at = 0; at < rotation.length; at += kLanes) {
+      const Vec sign = cpu::load(kRotationSigns.data() + (at & (rotation.block - 1)));
+      store(factors + at, cpu::load(balance + at) * (at < rotation.whole() ? sign * rotation.gain : splat(1)));
+    }
     for (int64_t first = 0; first < lines.count; first += kLanes) {
       Lines some = lines.slice(first, std::min<int64_t>(kLanes, lines.count - first));
       if (!lines.contiguous()) {
@@ -86,7 +87,7 @@ class ByteRows {
         for (int64_t i = first, end = first + some.count; i <= end; ++i) {
           if (i < end) {
             rotate(row + (i - first) * stride, stride, lines.depth, factors, rotation, values[i % 2]);
-            terms_[i] = choose_scale(values[i % 2], rotation.length);
+            terms_[i] = choose_scale(values[i % 2], rotation);
           }
           if (i > first)
             round(values[(i - 1) % 2], rotation.length, terms_[i - 1], words_ + (i - 1) * Words::kStride);
@@ -103,7 +104,7 @@ class ByteRows {
     const int64_t in_place = depth & -rotation.block;
     const uintptr_t later = address_of(row) + 2 * stride * sizeof(T);
     for (int64_t first = 0; first < in_place; first += rotation.block) {
-      rotate_block(rotation, kRotationSigns.data(), to + first,
+      rotate_block(rotation, to + first,
                    [&](int64_t at) __attribute__((always_inline)) {
                      prefetch(later + (first + at) * sizeof(T));
                      return cpu::load(row + first + at) * cpu::load(factors + first + at);
@@ -119,32 +120,41 @@ class ByteRows {
 
   static FASTGEMM_NOINLINE void rotate_last(const Rotation rotation, float* values) {
     float* const block = values + rotation.tail_start();
-    const bool is_tail = rotation.has_tail();
-    const float gain = is_tail ? rotation.gain : 1;
-    rotate_block(rotation, kRotationSigns.data() + is_tail * kRotationBlock, block,
-                 [&](int64_t at) __attribute__((always_inline)) { return cpu::load(block + at) * gain; });
+    if (!rotation.has_tail()) {
+      rotate_block(rotation, block, [&](int64_t at) __attribute__((always_inline)) { return cpu::load(block + at); });
+      return;
+    }
+    const float* const signs = kRotationSigns.data() + kRotationBlock;
+    rotate_block(rotation, block, [&](int64_t at) __attribute__((always_inline)) {
+      return cpu::load(block + at) * (cpu::load(signs + at) * rotation.gain);
+    });
   }
 
   // `total` is zero or NaN for now.
-  static FASTGEMM_NOINLINE RowTerms choose_scale(float* values, int64_t length) {
+  static FASTGEMM_NOINLINE RowTerms choose_scale(float* values, const Rotation& rotation) {
+    const int64_t length = rotation.length;
+    // What is not finite has spread over its whole block.
+    float poison = values[length - 1] * 0;
+    for (int64_t at = 0; at < length; at += rotation.block) poison += values[at] * 0;
     // The first value stands in for the padding while the range is taken.
     const int64_t padded = round_up(length, 64);
     for (int64_t at = length; at < padded; at += kLanes) store(values + at, splat(values[0]));
-    Vec least[2] = {cpu::load(values), cpu::load(values)}, greatest[2] = {least[0], least[0]};
-    Vec poison[2] = {};
-    for (int64_t at = 0; at < padded; at += 2 * kLanes) {
-      FASTGEMM_UNROLL for (int i = 0; i < 2; ++i) {
+    Vec least[4], greatest[4];
+    FASTGEMM_UNROLL for (int i = 0; i < 4; ++i)
+      least[i] = greatest[i] = cpu::load(values + i * kLanes);
+    for (int64_t at = 4 * kLanes; at < padded; at += 4 * kLanes) {
+      FASTGEMM_UNROLL for (int i = 0; i < 4; ++i) {
         const Vec value = cpu::load(values + at + i * kLanes);
         least[i] = min(least[i], value), greatest[i] = max(greatest[i], value);
-        poison[i] = fma(value, Vec{}, poison[i]);
       }
     }
-    Vec high = max_all(max(greatest[0], greatest[1])), low = -max_all(-min(least[0], least[1]));
+    Vec high = max_all(max(max(greatest[0], greatest[1]), max(greatest[2], greatest[3])));
+    Vec low = -max_all(-min(min(least[0], least[1]), min(least[2], least[3])));
     // An offset needs the sums of the weight's rows, which only int8 is exact enough to be worth.
     if (Codec::kTerms < 3) high = max(high, -low), low = -high;
     const Vec offset = high * 0.5f + low * 0.5f,
               scale = max(max(high - offset, abs(offset) * 0x1p-10f) * (1 / 127.4f), splat(0x1p-126f));
-    return {scale[0], offset[0], sum_all(poison[0] + poison[1])[0]};
+    return {scale[0], offset[0], poison};
   }
 
   static FASTGEMM_NOINLINE void round(float* values, int64_t length, RowTerms& terms, Word* to) {

@@ -75,12 +75,11 @@ FASTGEMM_INLINE Vec lane_butterflies(Vec v, std::integer_sequence<int, kLane...>
   return v;
 }
 
-// to = the rotated block whose vectors source(offset) gives.
+// to = the transform of the block whose vectors source(offset) gives, with their signs and gain.
 template <class Source>
-FASTGEMM_INLINE void rotate_block(const Rotation& rotation, const float* signs, float* to,
-                                  Source source) {
+FASTGEMM_INLINE void rotate_block(const Rotation& rotation, float* to, Source source) {
   const auto start = [&](int64_t at) __attribute__((always_inline)) {
-    return lane_butterflies<0>(source(at) * load(signs + at),
+    return lane_butterflies<0>(source(at),
                                std::make_integer_sequence<int, kLanes>{});
   };
   if (rotation.block < kRadix * kLanes) {

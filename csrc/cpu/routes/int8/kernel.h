@@ -25,15 +25,19 @@ FASTGEMM_NOINLINE void byte_tile(const Word* at, const Record& record, int32_t* 
   store_sums(sums, out);
 }
 
-template <class Codec, bool kVnni>
+// kTall: one strip of up to twice the usual rows, in tiles half as wide, so that B is read once.
+template <class Codec, bool kVnni, bool kTall = false>
 class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
  public:
-  static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
+  static constexpr int kStripRows = (1 + kTall) * kOuterRows, kRowUnit = 1;
+  static constexpr int vectors_for(int rows) {
+    return rows > kOuterRows ? kOuterVectors / 2 : tile_vectors<F16>(rows);
+  }
 
   Int8Route(const Plan& plan, const Task&) : Int8Route::ByteRoute(plan), rows_(plan.mc) {}
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
-    const int vectors = tile_vectors<F16>(std::min<int64_t>(rows_, kStripRows));
+    const int vectors = vectors_for(ceil_div(rows_, strips));
     const int64_t passes = strips * ceil_div(panel.cols, vectors * kLanes);
     this->find_record(panel, next, passes, round_up(panel.depth, kChunkUnit) / 4);
     Stream idle{address_of(this->record_.words)};
@@ -43,12 +47,12 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
 
   void multiply(int64_t row, const SumTile& tile, bool accumulate) {
     with_count<kStripRows>(tile.rows, [&](auto rows) {
-      constexpr int kRows = decltype(rows)::value, kMost = tile_vectors<F16>(kRows);
+      constexpr int kRows = decltype(rows)::value, kMost = vectors_for(kRows);
       for (int64_t col = 0; col < tile.cols; col += kMost * kLanes) {
         with_count<kMost>(ceil_div(tile.cols - col, kLanes), [&](auto vectors) {
           // With several passes over a panel, fewer lines a step are enough to bring in the next.
           constexpr int kLines = (vectors() * kLanes + 15) / 16;
-          constexpr bool kIsUsual = 2 * kRows > kStripRows && vectors() == kMost && kLines == 4;
+          constexpr bool kIsUsual = 2 * kRows > kOuterRows && vectors() == kMost && kLines == 4;
           const int64_t step = this->ahead_.step;
           const auto kernel = step <= 72    ? byte_tile<kRows, vectors(), kIsUsual ? 1 : kLines, Words>
                               : step <= 136 ? byte_tile<kRows, vectors(), kIsUsual ? 2 : kLines, Words>
@@ -68,6 +72,8 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
 
 template <class Codec>
 void run_int8(const Plan& plan, const Task& task) {
+  if (kLanes == 16 && plan.vnni && plan.mc > kOuterRows && plan.mc <= 2 * kOuterRows)
+    return run_nest<Int8Route<Codec, kHasVnni, kLanes == 16>>(plan, task);
   (plan.vnni ? run_nest<Int8Route<Codec, kHasVnni>> : run_nest<Int8Route<Codec, false>>)(plan, task);
 }
 
