@@ -171,6 +171,10 @@ def as_alias(func: Any, args: Any, kwargs: Any, result: Any) -> Any:
     return torch.utils._python_dispatch.return_and_correct_aliasing(func, args, kwargs, result)
 
 
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
 def real_tensors() -> Any:
     """A context for ordinary computation, while the compiler has made new tensors fake."""
     return torch.utils._python_dispatch._disable_current_modes()
@@ -224,6 +228,21 @@ def mark_as_parameter(tensor: Tensor) -> None:
 def marks(tensor: Tensor) -> dict[str, Any]:
     """Its attributes, but for PyTorch's own."""
     return {name: mark for name, mark in vars(tensor).items() if name != "_is_param"}
+
+
+def module_tables(module: torch.nn.Module, hooks: bool) -> list[Any]:
+    """The dictionaries in which it keeps its parts and, if asked for, its forward hooks."""
+    tables = [module._parameters, module._buffers, module._modules]
+    return [*tables, module._forward_pre_hooks, module._forward_hooks] if hooks else tables
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def global_hooks() -> list[Any]:
+    """The dictionaries of forward hooks that are for every module."""
+    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
 
 
 def ragged_dimension(jagged: Any) -> int:

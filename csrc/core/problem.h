@@ -20,6 +20,7 @@ struct Epilogue {
   Matrix addend;  // `c` or the bias; null when beta is 0
   Activation activation = Activation::none;
   Matrix residual;
+  bool residual_multiplies = false;  // instead of being added (CPU only)
 
   bool adds_only_a_bias() const {
     return alpha == 1 && (!addend.data || (beta == 1 && addend.row_stride == 0)) &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "core/problem.h"
@@ -38,6 +39,32 @@ struct Squares {
   T values, errors;
 };
 
+// A block of attention scores, in rows that are padded to whole vectors.
+struct Scores {
+  float* values;
+  int64_t stride, rows, count;
+  float scale;
+  Matrix mask;  // as in Attention
+  bool boolean;
+  int64_t first_row_sees = 0;  // keys; each later row sees one more
+};
+
+// Of one row of scores so far: the largest, and the sum of exp(score - peak).
+struct Running {
+  float peak = std::numeric_limits<float>::lowest(), total = 0;
+};
+
+// What the functions of program/rows.h are to do.
+struct RowStep {
+  int64_t width = 0, group = 0;
+  float scalar = 1;  // a factor, or a norm's epsilon
+  Activation activation = Activation::none;
+  bool multiplies = false, centers = false;
+  float weight_offset = 0;
+  Matrix weight, bias;
+};
+using RowKernel = void (*)(const RowStep&, const Matrix& a, const Matrix& b, const Matrix& out, int64_t rows);
+
 struct KernelSet {
   Geometry geometry;
   std::span<const Format> formats;
@@ -45,7 +72,13 @@ struct KernelSet {
   // Applies the epilogue to one row of finished sums, which must be padded to whole vectors.
   void (*store_row)(const Problem&, int64_t batch_index, int64_t row, float* sums);
   // See attention/softmax.h.
-  void (*softmax_row)(float* scores, int64_t visible, int64_t count);
+  void (*softmax)(const Scores&, bool to_bf16, Running*, float* sums, int64_t width);
+  void (*store_weighted)(const float* sums, int64_t stride, const Running*, int64_t rows, int64_t count,
+                         const Matrix& out);
+  // See program/rows.h.
+  RowKernel normalize, combine;
+  void (*rotate_pairs)(const RowStep&, const Matrix& a, const Matrix& cosines, const Matrix& sines,
+                       const Matrix& out, int64_t rows);
   // See simd/squares.h.
   Squares<double> (*add_squares)(const Matrix& given, const Matrix& kept, int64_t count,
                                  const Squares<double*>& columns);

@@ -18,6 +18,8 @@ enum class Slot {
   sums,
   partial_products,
   scores,
+  weighted,
+  rows,
   count
 };
 

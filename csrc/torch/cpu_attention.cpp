@@ -1,60 +1,82 @@
-// The attention op that the compile backend puts in place of ATen's, for inference in fp32.
+// scaled_dot_product_attention, for inference.
+#include "torch/cpu_attention.h"
+
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
 #include <array>
 
-#include "cpu/attention/attention.h"
 #include "torch/cpu_threads.h"
-#include "torch/operand.h"
 
 namespace fastgemm {
 namespace {
 
-cpu::Heads heads_of(const Operand& operand, int64_t sharers = 1) {
+cpu::Heads any_heads(const Operand& operand) {
   const bool has_entries = operand.dim() == 4 && operand.sizes[0] != 1;
-  return {operand.matrix(), has_entries ? operand.strides[0] : 0, sharers};
+  return {operand.matrix(), has_entries ? operand.strides[0] : 0};
 }
 
 // Operands are [batch, heads, positions, features]; the result is [batch, positions, heads,
 // features].
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                 const std::optional<Tensor>& mask, bool causal, double scale) {
+                 const OptionalTensor& mask, bool causal, double scale) {
   const char* op = "_attention";
   const Operand query(op, "query", queries), key(op, "key", keys), value(op, "value", values);
-  for (const Operand* operand : {&query, &key, &value}) {
-    operand->check_dim(4);
-    if (operand->type != ScalarType::Float) fail(op, operand->name, " must have dtype float32");
-  }
-  const int64_t batch = query.sizes[0], heads = query.sizes[1], key_heads = key.sizes[1];
-  if (key.sizes[0] != batch || key.sizes[3] != query.sizes[3] || key_heads == 0 ||
-      heads % key_heads || key.sizes[2] == 0 ||
-      !std::ranges::equal(key.sizes.first(3), value.sizes.first(3))) {
-    fail(op, "shapes ", to_string(query.sizes), ", ", to_string(key.sizes), " and ",
-         to_string(value.sizes), " do not fit");
-  }
-  cpu::Attention problem{batch, heads, query.sizes[2], key.sizes[2], key.sizes[3], value.sizes[3]};
-  if (mask) {
-    const Operand added(op, "mask", *mask);
-    if (added.type != ScalarType::Float) fail(op, "mask must have dtype float32");
-    added.check_broadcasts_to(std::array{batch, heads, problem.queries, problem.keys});
-    problem.mask = heads_of(added);
-  }
-  Tensor result = allocate_result(query, std::array{batch, problem.queries, heads, problem.value_features},
-                           query.type);
+  const cpu::Heads query_heads = heads_of(query);
+  cpu::Attention problem{.batch = query.sizes[0],
+                         .heads = query.sizes[1],
+                         .queries = query.sizes[2],
+                         .key_features = query.sizes[3],
+                         .query = query_heads,
+                         .scale = static_cast<float>(scale),
+                         .causal = causal};
+  use_keys(key, value, problem);
+  std::vector<Tensor> copies;
+  if (mask) use_mask(Operand(op, "mask", *mask), problem, copies);
+  Tensor result = allocate_result(
+      query, std::array{problem.batch, problem.queries, problem.heads, problem.value_features}, query.type);
   if (result.numel() == 0) return result;
-  problem.query = heads_of(query);
-  problem.key = heads_of(key, heads / key_heads);
-  problem.value = heads_of(value, heads / key_heads);
-  problem.out = heads_of(Operand(op, "out", result));
+  problem.out = any_heads(Operand(op, "out", result));
   std::swap(problem.out.matrix.batch_stride, problem.out.matrix.row_stride);
-  problem.scale = static_cast<float>(scale);
-  problem.causal = causal;
   cpu::attend(problem, cpu::current_machine(), torch_threads());
   return result;
 }
 
 }  // namespace
+
+cpu::Heads heads_of(const Operand& operand) {
+  operand.check_dim(4);
+  operand.check_narrow_on_cpu();
+  return any_heads(operand);
+}
+
+void use_keys(const Operand& key, const Operand& value, cpu::Attention& problem) {
+  problem.key = heads_of(key);
+  problem.value = heads_of(value);
+  problem.key_heads = key.sizes[1];
+  problem.keys = key.sizes[2];
+  problem.value_features = value.sizes[3];
+  if (key.sizes[0] != problem.batch || key.sizes[3] != problem.key_features || problem.key_heads == 0 ||
+      problem.heads % problem.key_heads || problem.keys == 0 ||
+      !std::ranges::equal(key.sizes.first(3), value.sizes.first(3))) {
+    const int64_t query[] = {problem.batch, problem.heads, problem.queries, problem.key_features};
+    fail(key.op, "shapes ", to_string(query), ", ", to_string(key.sizes), " and ", to_string(value.sizes),
+         " do not fit");
+  }
+}
+
+void use_mask(const Operand& mask, cpu::Attention& problem, std::vector<Tensor>& copies) {
+  problem.boolean = mask.type == ScalarType::Bool && mask.tensor.is_cpu();
+  if (!problem.boolean) mask.check_narrow_on_cpu();
+  mask.check_broadcasts_to(std::array{problem.batch, problem.heads, problem.queries, problem.keys});
+  problem.mask = any_heads(mask);
+  if (problem.mask.matrix.col_stride == 1 || problem.keys == 1) return;
+  std::vector<int64_t> shape(mask.sizes.begin(), mask.sizes.end() - (mask.dim() > 0));
+  shape.push_back(problem.keys);
+  Tensor& copy = copies.emplace_back(allocate(mask, shape, mask.type));
+  torch::stable::copy_(copy, mask.tensor);
+  problem.mask = any_heads(Operand(mask.op, mask.name, copy));
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
   m.def(

@@ -24,8 +24,7 @@ ScalarType type_of(const cpu::StoredShape& shape) {
 
 Weight dense_weight(const Operand& matrix) {
   matrix.check_dim(2);
-  matrix.check_beside(matrix);
-  if (matrix.is_double()) fail(matrix.op, matrix.name, " must have at most 32 bits an element");
+  matrix.check_narrow_on_cpu();
   return {FormatId::dense, matrix.matrix(), matrix.sizes[0], matrix.sizes[1]};
 }
 

@@ -89,6 +89,12 @@ void Operand::check_beside(const Operand& first) const {
   check_device(first);
 }
 
+void Operand::check_narrow_on_cpu() const {
+  check_floating(op, name, type);
+  if (is_double()) fail(op, name, " must have at most 32 bits an element");
+  if (device_type != aoti_torch_device_type_cpu()) fail(op, name, " must be on the CPU");
+}
+
 void Operand::check_broadcasts_to(Sizes shape) const {
   const auto fits = [](int64_t size, int64_t target) { return size == target || size == 1; };
   if (sizes.size() > shape.size() ||

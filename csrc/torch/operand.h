@@ -45,6 +45,8 @@ struct Operand {
   // Checks that it is a floating-point tensor on the device of `first`.
   void check_beside(const Operand& first) const;
   void check_device(const Operand& first) const;
+  // Checks that it is fp32, fp16 or bf16, and on the CPU.
+  void check_narrow_on_cpu() const;
   void check_broadcasts_to(Sizes shape) const;
 
   // A view of the last three dimensions, with those that are missing or of size 1 broadcast.

@@ -104,20 +104,24 @@ void run_on_new_threads(int64_t workers, const std::function<void(int64_t)>& wor
 bool is_right(const Problem& problem, const Matrix& b) {
   const Epilogue& epilogue = problem.epilogue;
   const double share = problem.precision == Precision::high ? 0x1p-9 : problem.k * 0x1p-24;
+  // Rounding the input moves a sum by a share of the product of the norms.
+  const double norm_share = problem.precision == Precision::int8 ? 0.05 / std::sqrt(problem.k) : 0;
   const double rounding = problem.out.dtype == Dtype::f32 ? 0x1p-22 : 0x1p-8;
   for (int sample = 0; sample < 100; ++sample) {
     const int64_t row = sample < 4 ? (problem.m - 1) * (sample % 2) : draw(0, problem.m - 1);
     const int64_t col = sample < 4 ? (problem.n - 1) * (sample / 2) : draw(0, problem.n - 1);
-    double want = 0, magnitude = 0;
+    double want = 0, magnitude = 0, a_squares = 0, b_squares = 0;
     for (int64_t k = 0; k < problem.k; ++k) {
       const double product = read(problem.a, row, k) * read(b, k, col);
       want += product;
+      a_squares += std::pow(read(problem.a, row, k), 2);
+      b_squares += std::pow(read(b, k, col), 2);
       magnitude += std::abs(product);
     }
     if (epilogue.addend.data) want += read(epilogue.addend, row, col);
     if (epilogue.activation == Activation::relu) want = std::max(want, 0.0);
     if (epilogue.residual.data) want += read(epilogue.residual, row, col);
-    const double allowed = share * magnitude * 1.01 + rounding * (std::abs(want) + 2);
+    const double allowed = share * magnitude * 1.01 + 2 * norm_share * std::sqrt(a_squares * b_squares) + rounding * (std::abs(want) + 2);
     if (!(std::abs(read(problem.out, row, col) - want) <= allowed)) return false;
   }
   return true;
@@ -179,6 +183,7 @@ bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
   std::vector<float> decoded;
   Matrix b_values = b.view;
   if (draw(0, 2) == 0) {
+    if (mode == 3) problem.precision = Precision::int8;
     const auto format = static_cast<FormatId>(draw(1, machine.kernels->formats.size() - 1));
     b_values = store_b(problem, format, machine, threads, stored, decoded);
   }
@@ -191,37 +196,28 @@ bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
 
 // Two heads, which read the same operands. Checks one row.
 bool check_attention(const cpu::Machine& machine, const cpu::Threads& threads) {
-  const int64_t queries = draw_size(7), keys = draw_size(8), width = draw_size(6),
+  const int64_t queries = draw_size(7), keys = draw_size(10), width = draw_size(6),
                 values = draw_size(6);
   const RandomMatrix query(queries, width, Dtype::f32), key(keys, width, Dtype::f32),
       value(keys, values, Dtype::f32), mask(queries, keys, Dtype::f32),
       out(2 * queries, values, Dtype::f32);
-  cpu::Attention in{1,
-                    2,
-                    queries,
-                    keys,
-                    width,
-                    values,
-                    {query.view},
-                    {key.view},
-                    {value.view},
-                    {out.view},
-                    {mask.view},
-                    0.125f,
-                    draw(0, 1) == 1};
-  in.out.matrix.batch_stride = queries * out.view.row_stride;
+  Matrix added = mask.view;  // whose rows must be contiguous
+  if (added.col_stride != 1) added = {};
+  cpu::Attention in{1, 2, draw(1, 2), queries, keys, width, values, {query.view}, {key.view}, {value.view},
+                    {{out.view.data, Dtype::f32, 0, values, 1}}, {added}, false, 0.125f, draw(0, 1) == 1};
+  in.out.matrix.batch_stride = queries * values;
   cpu::attend(in, machine, threads);
 
   const int64_t row = draw(0, queries - 1), col = draw(0, values - 1);
   double total = 0, weighted = 0;
   for (int64_t seen = 0; seen < (in.causal ? std::min(row + 1, keys) : keys); ++seen) {
-    double score = read(mask.view, row, seen);
+    double score = added.data ? read(added, row, seen) : 0;
     for (int64_t i = 0; i < width; ++i)
       score += in.scale * read(query.view, row, i) * read(key.view, seen, i);
     total += std::exp(score);
     weighted += std::exp(score) * read(value.view, seen, col);
   }
-  return std::abs(read(out.view, queries + row, col) - weighted / total) < 1e-5;
+  return std::abs(read(in.out.matrix, queries + row, col) - weighted / total) < 1e-5;
 }
 
 }  // namespace

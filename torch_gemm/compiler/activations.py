@@ -6,14 +6,12 @@ product is evaluated in float64, from the smallest fp32 values to the largest, a
 activations that the kernels have.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ..ops.activations import ACTIVATIONS
+from ..ops.activations import identify, probes
 from ..torch_private import real_tensors
 from .nodes import CAST, aten, value
 
@@ -28,7 +26,7 @@ ELEMENTWISE = {
 def find_activation(start: Node) -> tuple[str, Node] | None:
     """The activation that is all that is done with `start`, and the node that holds its result."""
     with real_tensors():
-        x = _probes()
+        x = probes()
         values = {start: x}
         waiting = set(start.users)  # nodes not yet evaluated that use an evaluated one
         found = None
@@ -40,17 +38,9 @@ def find_activation(start: Node) -> tuple[str, Node] | None:
                 user in values for inner in values if inner is not node for user in inner.users
             )
             if is_sole_result and value(node).dtype == value(start).dtype:
-                name = _identify(x, values[node])
+                name = identify(x, values[node])
                 found = (name, node) if name else found
     return found
-
-
-def _probes() -> Tensor:
-    options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
-    positive = torch.cat(
-        [torch.linspace(0, 16, 1025, **options), torch.logspace(-149, 128, 555, base=2, **options)]
-    )
-    return torch.cat([-positive, positive])
 
 
 def _can_evaluate(node: Node, values: dict[Node, Tensor], start: Node) -> bool:
@@ -66,12 +56,3 @@ def _can_evaluate(node: Node, values: dict[Node, Tensor], start: Node) -> bool:
 def _evaluate(node: Node, values: dict[Node, Tensor]) -> Tensor:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return args[0] if node.target is CAST else node.target(*args, **kwargs)  # type: ignore[operator, return-value]
-
-
-def _identify(x: Tensor, y: Tensor) -> str | None:
-    for name, activation in ACTIVATIONS.items():
-        want = activation(x)
-        # Room for constants written to fp32's digits, and for 1 + tanh(x) cancelling in float64.
-        if ((y - want).abs() <= 2**-22 * want.abs() + 2**-50 * x.abs().clamp(max=16)).all():
-            return name
-    return None

@@ -1,4 +1,4 @@
-"""Moves fp32 attention on the CPU to our kernels, where no backward pass needs its statistics."""
+"""Moves attention on the CPU to our kernels, where no backward pass needs its statistics."""
 
 import torch
 from torch.fx import Graph, Node
@@ -16,7 +16,7 @@ def replace_attention(graph: Graph) -> None:
         scale = features**-0.5 if named["scale"] is None else named["scale"]
         if (
             [user.args[1] for user in node.users] == [0]
-            and all(value(t).dtype == torch.float32 for t in operands if isinstance(t, Node))
+            and all(value(t).dtype != torch.float64 for t in operands if isinstance(t, Node))
             and isinstance(scale, int | float)
             and named["dropout_p"] == 0
         ):

@@ -3,13 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..formats import ORIGINAL
 from ..nn.converted import Converted, Request, change_class, check_options, fulfil
+from ..fusion.program import forget
+from ..nn.fused import Fused, may_fuse
 from ..nn.kinds import converted_type, type_for
 from ..weight import memory
 from ..weight.parameter import format_of, thaw
@@ -109,7 +110,11 @@ def _calibrate(
     precision: str,
 ) -> float | None:
     """Completes the choices. With a tolerance, returns the error that they come to."""
-    run = partial(calibration.run, model, calibrate)
+
+    def run() -> list[Tensor]:
+        _update_parents(model)  # as they will be with the weights of this run
+        return calibration.run(model, calibrate)
+
     with calibration.observing(choices) as seen:
         reference = run()
     if not any(inputs.rows for inputs in seen.values()):
@@ -157,11 +162,18 @@ def _unserve(layer: nn.Module) -> None:
 
 
 def _update_parents(model: nn.Module) -> None:
-    """Turns TransformerEncoderLayer's fused path, which calls no sublayer, off or back on.
+    """Has the modules around converted layers try fusion, or stop.
 
+    It also turns TransformerEncoderLayer's own fused path, which calls no sublayer, off or back on.
     `activation_relu_or_gelu` is read only to choose that path.
     """
+    serves = any(isinstance(module, Converted) for module in model.modules())
     for layer in model.modules():
+        if isinstance(layer, Fused):
+            forget(layer)
+        if (serves and may_fuse(layer)) != isinstance(layer, Fused):
+            was_fused = isinstance(layer, Fused)
+            change_class(layer, layer._fastgemm_stock_type if was_fused else converted_type(type(layer)))  # type: ignore[arg-type]
         if not isinstance(layer, nn.TransformerEncoderLayer):
             continue
         state = vars(layer)

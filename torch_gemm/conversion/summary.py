@@ -1,14 +1,16 @@
 """summary: what `convert` did to a model."""
 
 import re
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from ..formats import ORIGINAL
 from ..nn.converted import Converted
+from ..fusion.program import known
+from ..nn.fused import Fused
 from ..nn.kinds import Lookup, kind_of, why_not
 from ..table import table
 from ..torch_private import local_shard
@@ -39,6 +41,10 @@ class Summary:
     bytes_before: int
     bytes_after: int
     error: float | None = None  # of the output of `calibrate`, where `convert` had a tolerance
+    fused: tuple[str, ...] = field(default=(), compare=False)  # modules that have run as one call
+    # Those that have run their own code instead, each with the reason.
+    unfused: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    may_fuse: bool = False  # which is decided for each module when it is called
 
     @property
     def served_share(self) -> float:
@@ -49,7 +55,7 @@ class Summary:
     def __repr__(self) -> str:
         groups = defaultdict(list)  # of rows that differ only in the numbers in their names
         for row in self.rows:
-            groups[replace(row, name=re.sub(r"\b\d+\b", "*", row.name))].append(row)
+            groups[replace(row, name=_pattern(row.name))].append(row)
         cells = []
         for row, members in groups.items():
             name = members[0].name if len(members) == 1 else f"{row.name} (x{len(members)})"
@@ -64,7 +70,18 @@ class Summary:
         )
         if self.error is not None:
             total += f" Error on the calibration inputs: {self.error:.1e}."
-        return f"{table(header, cells)}\n{total}"
+        lines = [table(header, cells), total]
+        for name, count in Counter(map(_pattern, self.fused)).items():
+            lines.append(f"Fused: {name} (x{count})")
+        for (name, reason), count in Counter((_pattern(n), r) for n, r in self.unfused).items():
+            lines.append(f"Not fused: {name} (x{count}), as {reason}")
+        if self.may_fuse and not (self.fused or self.unfused):
+            lines.append("Modules are fused when they are first called without gradients.")
+        return "\n".join(lines)
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 def summary(model: nn.Module) -> Summary:
@@ -82,7 +99,10 @@ def summary(model: nn.Module) -> Summary:
     requests = (r for m in paths if isinstance(m, Converted) for r in m._fastgemm_requests.values())
     errors = [error for request in requests if (error := request.get("error")) is not None]
     sizes = sum(map(_bytes, tensors)), sum(map(_stored_bytes, tensors))
-    return Summary(tuple(rows), *sizes, max(errors, default=None))
+    programs = {path: known(module) for module, path in paths.items() if isinstance(module, Fused)}
+    fused = tuple(path for path, some in programs.items() if any(not p.refusal for p in some))
+    unfused = tuple((path, some[-1].refusal) for path, some in programs.items() if some and path not in fused)
+    return Summary(tuple(rows), *sizes, max(errors, default=None), fused, unfused, bool(programs))
 
 
 def _is_served(slot: Slot) -> bool:

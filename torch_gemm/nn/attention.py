@@ -185,8 +185,8 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def _is_plain_inference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether our attention kernel can serve: it is fp32, for the CPU, and has no derivative."""
-    fits = q.is_cpu and q.dtype == k.dtype == v.dtype == torch.float32
+    """Whether our attention kernel can serve: it is for the CPU, and has no derivative."""
+    fits = q.is_cpu and q.dtype == k.dtype == v.dtype != torch.float64
     tracked = any(t is not None and t.requires_grad for t in (q, k, v, mask))
     return fits and not (is_traced() or any_autocast_enabled()) and not tracked and k.numel() > 0
 

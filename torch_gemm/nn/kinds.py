@@ -8,6 +8,7 @@ from torch import nn
 
 from .attention import Attention
 from .converted import Converted, obstacle
+from .fused import Fused, fused_forward
 from .linear import FastLinear, Projection, TransposedProjection
 
 
@@ -44,7 +45,7 @@ def why_not(layer: nn.Module) -> str:
 
 
 @functools.cache
-def converted_type(stock_type: type) -> type[Converted]:
+def converted_type(stock_type: type) -> type[Any]:
     """A subclass of `stock_type`, so that its methods and isinstance checks keep working."""
     if stock_type is nn.Linear:
         return FastLinear
@@ -58,6 +59,9 @@ def converted_type(stock_type: type) -> type[Converted]:
         "__module__": "torch_gemm",
     }
     kind: Any = kind_of(stock_type)
+    if kind is None:  # under its own name, by which transformers knows the blocks of a model
+        members |= {"forward": fused_forward(stock_type), "__module__": stock_type.__module__}
+        return type(stock_type.__name__, (stock_type, Fused), members)
     # Attention derives from its stock class, and must come before any subclass's own overrides.
     bases = (kind,) if issubclass(kind, stock_type) else (kind, stock_type)
     return type(f"Fast{stock_type.__name__}", bases, members)

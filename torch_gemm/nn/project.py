@@ -44,6 +44,8 @@ def project(
 def _through_ops(
     x: Tensor, weight: Tensor, bias: Tensor | None, precision: str, transposed: bool
 ) -> Tensor:
+    if symbolic := getattr(type(x), "_fastgemm_project", None):  # see fusion/
+        return symbolic(x, weight, bias, precision, transposed)
     layer = partial(project, precision=precision, transposed=transposed)
     if x.is_nested:
         return _on_rows(lambda rows: layer(rows, weight, bias), x)

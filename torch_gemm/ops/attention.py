@@ -1,4 +1,4 @@
-"""_attention: fp32 attention for inference on the CPU."""
+"""_attention: scaled_dot_product_attention for inference on the CPU."""
 
 from torch import Tensor
 

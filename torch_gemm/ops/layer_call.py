@@ -1,10 +1,11 @@
-"""_forward and _backward: a layer in plain eager mode, where nothing traces or transforms it."""
+"""_forward, _backward and _run_program: a layer in plain eager mode, where nothing traces it."""
 
 from ..native import FORMAT_NAMES, PRECISIONS, ops
 from ..torch_private import direct
 from .registry import Op, register
 
 forward, backward = direct(ops._forward.default), direct(ops._backward.default)
+run_program = direct(ops._run_program.default)
 
 
 def how(precision: str, format: str = "dense", out_features: int = 0, in_features: int = 0) -> int:
@@ -15,3 +16,4 @@ def how(precision: str, format: str = "dense", out_features: int = 0, in_feature
 
 register(Op(ops._forward.default, on_gpu=True))
 register(Op(ops._backward.default))
+register(Op(ops._run_program.default))

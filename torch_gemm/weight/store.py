@@ -35,6 +35,8 @@ def _nothing() -> None:
 class Store:
     lock = threading.RLock()  # for changes of state, which are rare
 
+    WATCHED = "_state", "_lent", "shared"  # while these stay, `current` gives the same
+
     _mirror: Callable[[], UntypedStorage | None] = staticmethod(_nothing)
     _loan: Callable[[], UntypedStorage | None] = staticmethod(_nothing)
     _lent: Tensor | None = None  # the mirror, from a loan's start until it is settled

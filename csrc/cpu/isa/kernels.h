@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/softmax.h"
+#include "cpu/program/rows.h"
 #include "cpu/routes/dispatch.h"
 #include "cpu/simd/squares.h"
 
@@ -9,7 +10,7 @@ namespace fastgemm::cpu {
 namespace {
 
 constexpr KernelSet kKernels{kGeometry,   kFormats,    run_route,  store_row,
-                             softmax_row, add_squares, decode_rows};
+                             softmax, store_weighted, normalize, combine, rotate_pairs, add_squares, decode_rows};
 
 }  // namespace
 }  // namespace fastgemm::cpu

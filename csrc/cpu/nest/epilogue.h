@@ -96,6 +96,12 @@ struct SumTile {
     });
   }
 
+  FASTGEMM_NOINLINE void multiply(const Matrix& matrix) const {
+    beside(matrix, [](float* at, const auto* element, int64_t count, int64_t step) {
+      store(at, load(element, count, step) * load(at));
+    });
+  }
+
   FASTGEMM_NOINLINE void activate(Activation activation) const {
     with_activation(activation, [&](auto function) { transform(function); });
   }
@@ -193,7 +199,10 @@ class Finisher {
     if (epilogue.alpha != 1) tile.transform([alpha = epilogue.alpha](Vec v) { return v * alpha; });
     if (epilogue.addend.data) tile.add(place(epilogue.addend), epilogue.beta);
     if (epilogue.activation != Activation::none) tile.activate(epilogue.activation);
-    if (epilogue.residual.data) tile.add(place(epilogue.residual), 1);
+    if (epilogue.residual.data) {
+      const Matrix residual = place(epilogue.residual);
+      epilogue.residual_multiplies ? tile.multiply(residual) : tile.add(residual, 1);
+    }
     const Matrix out = place(out_);
     if (out.data == tile.sums) return;
     bf16_instructions_ ? tile.copy_to<kHasBf16Dot>(out) : tile.copy_to<false>(out);
