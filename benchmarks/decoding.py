@@ -50,9 +50,14 @@ def measure(name: str, width: str, contexts: list[int], folder: Path) -> Record:
     weight_dtype, kind = WIDTHS[width]
     ours = torch_gemm.convert(random_llama(name, torch.bfloat16), weight_dtype=weight_dtype)
     write_gguf(name, kind, folder / "model.gguf")
-    theirs, tokens = LlamaCpp(folder / "model.gguf"), torch.randint(9, 9999, (max(*contexts, PROMPT),)).tolist()
+    theirs, tokens = (
+        LlamaCpp(folder / "model.gguf"),
+        torch.randint(9, 9999, (max(*contexts, PROMPT),)).tolist(),
+    )
 
-    def rates(count: int, our_call: Callable[[], object], their_call: Callable[[], object]) -> list[float]:
+    def rates(
+        count: int, our_call: Callable[[], object], their_call: Callable[[], object]
+    ) -> list[float]:
         seconds = race({"ours": our_call, "theirs": their_call}, rounds=5, seconds=2)
         return [count / each for each in seconds.values()]
 
@@ -87,7 +92,9 @@ def main() -> None:
             cells = [f"{a:.0f} / {b:.0f} = {a / b:.2f}x" for a, b in rates.values()]
             rows.append([name, f"{width} / {WIDTHS[width][1]}", *cells])
             progress(", ".join(rows[-1]))
-    write_report(options.output, "decoding", records, (["tokens a second", "ours / llama.cpp", *rates], rows))
+    write_report(
+        options.output, "decoding", records, (["tokens a second", "ours / llama.cpp", *rates], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-# Width, feed-forward width, layers, heads, key heads and vocabulary: SmolLM2's two, and Llama 3.2's.
+# Width, feed-forward width, layers, heads, key heads and vocabulary, as in SmolLM2 and Llama 3.2.
 SHAPES = {
     "135M": (576, 1536, 30, 9, 3, 49152),
     "360M": (960, 2560, 32, 15, 5, 49152),
@@ -22,7 +22,9 @@ CONTEXT = 2304
 def random_llama(name: str, dtype: torch.dtype) -> transformers.LlamaForCausalLM:
     keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
     sizes = dict(zip([*keys.split(), "vocab_size"], SHAPES[name], strict=True))
-    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, max_position_embeddings=CONTEXT)
+    config = transformers.LlamaConfig(
+        **sizes, tie_word_embeddings=True, max_position_embeddings=CONTEXT
+    )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.to_empty(device="cpu").tie_weights()
@@ -70,18 +72,22 @@ def write_gguf(name: str, kind: str, path: Path) -> None:
 
 
 class LlamaCpp:
-    """Its C interface, with its defaults, and nothing else in the loop but the choice of a token."""
+    """Its C interface, with its defaults, and nothing in the loop but the choice of a token."""
 
     def __init__(self, path: Path) -> None:
         threads = torch.get_num_threads()
         self.quiet: Callable[..., None] = llama_cpp.llama_log_callback(lambda *_: None)
         llama_cpp.llama_log_set(self.quiet, ctypes.c_void_p())
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self.model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = parameters.n_batch = CONTEXT
         parameters.n_threads = parameters.n_threads_batch = threads
         self.context = llama_cpp.llama_init_from_model(self.model, parameters)
-        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self.model)
+        )
 
     def feed(self, tokens: list[int]) -> int:
         """Returns the likeliest next token."""

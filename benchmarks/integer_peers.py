@@ -39,7 +39,9 @@ def _onednn_static(x: Tensor, step: float, layers: list[nn.Linear]) -> Call:
         weight, scales, bias = prepared
         bytes_ = torch.quantize_per_tensor(x, step, 128, torch.quint8).int_repr()
         options = 1.0, 0, torch.float32, "none", [], ""
-        return onednn.qlinear_pointwise.default(bytes_, step, 128, weight, scales, zeros, bias, *options)
+        return onednn.qlinear_pointwise.default(
+            bytes_, step, 128, weight, scales, zeros, bias, *options
+        )
 
     def prepare(layer: nn.Linear) -> Any:
         values, scales = _rounded(layer)
@@ -49,7 +51,7 @@ def _onednn_static(x: Tensor, step: float, layers: list[nn.Linear]) -> Call:
 
 
 def _onnx_model(layers: list[nn.Linear], step: float | None) -> bytes:
-    """One graph for all layers: with ONNX Runtime's dynamic op, or statically if `step` is given."""
+    """One graph for all layers: with ONNX Runtime's dynamic op, or static if `step` is given."""
     import numpy as np
     from onnx import TensorProto, helper, numpy_helper
 
@@ -59,7 +61,11 @@ def _onnx_model(layers: list[nn.Linear], step: float | None) -> bytes:
     node, nodes, constants = helper.make_node, [], {}
     for i, layer in enumerate(layers):
         values, scales = _rounded(layer)
-        constants |= {f"w{i}": values.T.numpy(), f"s{i}": scales.numpy(), f"b{i}": layer.bias.numpy()}
+        constants |= {
+            f"w{i}": values.T.numpy(),
+            f"s{i}": scales.numpy(),
+            f"b{i}": layer.bias.numpy(),
+        }
         if step is None:
             operands = ["x", f"w{i}", f"s{i}", "", f"b{i}"]
             nodes.append(node("DynamicQuantizeMatMul", operands, [f"y{i}"], domain="com.microsoft"))

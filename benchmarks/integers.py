@@ -22,7 +22,12 @@ TOLERANCES = {"int4": "int4", "int16": "high"}
 
 
 def measure_layer(
-    n: int, k: int, cold: bool, batches: list[int], probes: dict[str, Callable[[], int]], without: list[str]
+    n: int,
+    k: int,
+    cold: bool,
+    batches: list[int],
+    probes: dict[str, Callable[[], int]],
+    without: list[str],
 ) -> list[Record]:
     layers = make_layers(n, k, -(-2 * COLD_BYTES // (n * k)) if cold else 1, torch.float32)
     converted = {
@@ -33,10 +38,13 @@ def measure_layer(
     for m in batches:
         used = slice(-max(1, min(len(layers), int(4e10 / (m * n * k)))), None)
         x = torch.randn(m, k)
-        calls = {name: each(lambda layer, x=x: layer(x), fast[used]) for name, fast in converted.items()}
+        calls = {
+            name: each(lambda layer, x=x: layer(x), fast[used]) for name, fast in converted.items()
+        }
         peers = integer_peers(x, layers[used], without)
         rivals = {
-            name: Rival(call, TOLERANCES.get(name, "int8")) for name, call in (calls | peers).items()
+            name: Rival(call, TOLERANCES.get(name, "int8"))
+            for name, call in (calls | peers).items()
         }
         want = x[:8].double() @ layers[-1].weight.double().T + layers[-1].bias
         timed = checked_race(rivals, want, len(layers[used]), probes)
@@ -82,10 +90,14 @@ def main() -> None:
         pairs = [("int8", None), ("int8", "int16"), ("int4", None), ("int4", "int8")]
         return [label, *(spread(gain(r, *pair) for r in group) for pair in pairs)]
 
-    gains = [row(label, [r for r in records if lo <= r["m"] <= hi]) for label, (lo, hi) in RANGES.items()]
+    gains = [
+        row(label, [r for r in records if lo <= r["m"] <= hi]) for label, (lo, hi) in RANGES.items()
+    ]
     gains.append(row("1, from memory", [r for r in records if r["m"] == 1 and r["cold"]]))
     header = ["M", "int8 over the fastest peer", "over int16", "int4 over that peer", "over int8"]
-    shares = [[name, *limit_shares(records, name, bits)] for name, bits in (("int8", 8), ("int4", 4))]
+    shares = [
+        [name, *limit_shares(records, name, bits)] for name, bits in (("int8", 8), ("int4", 4))
+    ]
     rivals = [
         [
             name,

@@ -9,13 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gemm
 
-FROZEN = (torch.float16, torch.bfloat16, torch.int16)
+FROZEN = (torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.int4)
 FORMATS = (None, *FROZEN)
 frozen_formats = pytest.mark.parametrize("weight_dtype", FROZEN, ids=str)
 all_formats = pytest.mark.parametrize("weight_dtype", FORMATS, ids=str)
 
 # The error in norm that a format may add to the output of a small model.
 ERROR = {torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2, torch.int16: 1.5e-3, None: 1e-5}
+ERROR |= {torch.int8: 4e-2, torch.int4: 0.3}
 
 
 def fast_layer(weight_dtype, in_features=96, out_features=61, **options):

@@ -18,10 +18,12 @@ CASES = {
     "int16": {"k": (128, 1500), "precision": "high"},
     "stored_int16": {"k": (64, 2500), "format": "int16", "precision": "high"},
 }
+INTEGER_ROUTES = {"int8", "int4"}  # test_integer_products.py forces these
+TILE_ROUTES = {"amx", "amx_int8"}  # and tests/amx/products.py these
 
 
 def test_every_route_has_a_case():
-    assert {*CASES, "amx"} == set(ops._routes())  # tests/amx/products.py forces the last
+    assert {*CASES, *INTEGER_ROUTES, *TILE_ROUTES} == set(ops._routes())
 
 
 def check(

@@ -242,7 +242,10 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
 
 def global_hooks() -> list[Any]:
     """The dictionaries of forward hooks that are for every module."""
-    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+    return [
+        torch.nn.modules.module._global_forward_pre_hooks,
+        torch.nn.modules.module._global_forward_hooks,
+    ]
 
 
 def ragged_dimension(jagged: Any) -> int:

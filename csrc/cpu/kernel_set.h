@@ -63,7 +63,8 @@ struct RowStep {
   float weight_offset = 0;
   Matrix weight, bias;
 };
-using RowKernel = void (*)(const RowStep&, const Matrix& a, const Matrix& b, const Matrix& out, int64_t rows);
+using RowKernel = void (*)(const RowStep&, const Matrix& a, const Matrix& b, const Matrix& out,
+                           int64_t rows);
 
 struct KernelSet {
   Geometry geometry;
@@ -73,8 +74,8 @@ struct KernelSet {
   void (*store_row)(const Problem&, int64_t batch_index, int64_t row, float* sums);
   // See attention/softmax.h.
   void (*softmax)(const Scores&, bool to_bf16, Running*, float* sums, int64_t width);
-  void (*store_weighted)(const float* sums, int64_t stride, const Running*, int64_t rows, int64_t count,
-                         const Matrix& out);
+  void (*store_weighted)(const float* sums, int64_t stride, const Running*, int64_t rows,
+                         int64_t count, const Matrix& out);
   // See program/rows.h.
   RowKernel normalize, combine;
   void (*rotate_pairs)(const RowStep&, const Matrix& a, const Matrix& cosines, const Matrix& sines,

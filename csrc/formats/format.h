@@ -43,10 +43,10 @@ struct Source {
 // instruction set has its own copy of the record, and all decode to the same bits.
 struct Format {
   std::string_view name;
-  int64_t group = 1;         // output features that are stored together; a window starts at one
-  int64_t input_unit = 1;    // decoding is fastest on whole runs of so many inputs
-  double bytes = 0;          // for each element; 0: as the matrix's type says
-  double decode_cycles = 0;  // for each vector
+  int64_t group = 1;          // output features that are stored together; a window starts at one
+  int64_t input_unit = 1;     // decoding is fastest on whole runs of so many inputs
+  double bytes = 0;           // for each element; 0: as the matrix's type says
+  double decode_cycles = 0;   // for each vector
   bool rounds_input = false;  // it has a route for Precision::int8
 
   StoredShape (*shape)(int64_t n, int64_t k) = nullptr;

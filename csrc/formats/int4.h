@@ -13,7 +13,7 @@ namespace {
 // Turns the nibbles of successive words into bytes. Each byte of a vector is a sequence of its own.
 class Trellis {
  public:
-  // For a Gaussian whose deviation is kDeviation, about 127.5. The mirror of a level is 255 - level.
+  // For a Gaussian about 127.5 whose deviation is kDeviation. A level's mirror is 255 less it.
   static constexpr std::array<uint8_t, 16> kLevels = {0,   42,  64,  79,  91,  102, 112, 121,
                                                       130, 139, 149, 159, 170, 183, 201, 230};
   static constexpr float kDeviation = 42.07f;
@@ -40,7 +40,8 @@ struct Int4Codec {
 
   class Reader {
    public:
-    FASTGEMM_INLINE explicit Reader(const Record& record) : at_(record.words), step_(record.width) {}
+    FASTGEMM_INLINE explicit Reader(const Record& record)
+        : at_(record.words), step_(record.width) {}
     FASTGEMM_INLINE void skip(int64_t inputs) {
       for (; inputs > 0; inputs -= kInputsPerWord) next(), next();
     }
@@ -68,7 +69,8 @@ struct Int4Codec {
     }
     // A row whose blocks differ in size must not lose its largest ones to the outermost level.
     const Vec deviation = max(sqrt(squares / static_cast<float>(length)), splat(0.2f));
-    for (int byte = 0; byte < 4; ++byte) search(slab, Trellis::kDeviation / deviation, byte, record);
+    for (int byte = 0; byte < 4; ++byte)
+      search(slab, Trellis::kDeviation / deviation, byte, record);
 
     // The scale that leaves the error at right angles to the row, so that nothing shrinks.
     Reader reader(record);

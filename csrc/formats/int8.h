@@ -16,7 +16,8 @@ struct Int8Codec {
 
   class Reader {
    public:
-    FASTGEMM_INLINE explicit Reader(const Record& record) : at_(record.words), step_(record.width) {}
+    FASTGEMM_INLINE explicit Reader(const Record& record)
+        : at_(record.words), step_(record.width) {}
     FASTGEMM_INLINE void skip(int64_t inputs) { at_ += inputs / kInputsPerWord * step_; }
     FASTGEMM_INLINE Ints next() { return load_bits<Ints>(std::exchange(at_, at_ + step_)); }
 
@@ -64,7 +65,8 @@ struct Int8Codec {
         const Vec steps = (load(slab + i * kLanes) - first) * inverse - below;
         FASTGEMM_UNROLL for (int j = 0; j < 4; ++j) {
           const Vec exact = steps * (255 / (255 - below - kAbove[j]));
-          const Vec error = min(max(exact, Vec{}), splat(255)) + kRoundingBias - kRoundingBias - exact;
+          const Vec error =
+              min(max(exact, Vec{}), splat(255)) + kRoundingBias - kRoundingBias - exact;
           squares[j] += error * error;
         }
       }

@@ -2,9 +2,10 @@
 // and then held as bytes: value = scale * byte + offset.
 //
 // A Codec says how the bytes are stored. It has:
-//   kMagic, kInputsPerWord, kTerms       kTerms floats for each row: scale, and perhaps offset and sum
-//   encode(slab, length, record)         rounds the rotated chunk of a vector of rows
-//   Reader(record).next()                gives their next four bytes each
+//   kMagic, kInputsPerWord
+//   kTerms                  floats for each row: the scale, and perhaps the offset and the sum
+//   encode(slab, record)    rounds the rotated chunk of a vector of rows
+//   Reader(record).next()   gives their next four bytes each
 //   offset(record)
 #pragma once
 
@@ -56,7 +57,8 @@ class Rotated {
   static StoredShape shape(int64_t n, int64_t k) {
     alignas(Header) char header[sizeof(Header)];
     const Rotated parts({.stored = {header}, .n = n, .k = k});
-    const int64_t halves = sizeof(Header) / 2 + 2 * parts.words_before(parts.inputs_) + parts.inputs_;
+    const int64_t halves =
+        sizeof(Header) / 2 + 2 * parts.words_before(parts.inputs_) + parts.inputs_;
     return {StoredShape::Element::buffer, 1, {halves}};
   }
 
@@ -79,7 +81,8 @@ class Rotated {
           const int64_t count = feature < to.n ? std::min(record.length, to.k - first) : 0;
           if (count) Dense::decode(source.weight, feature, {first, first + count}, slab);
           for (int64_t i = 0; i < record.length; ++i)
-            store(slab + i * kLanes, i < count ? load(slab + i * kLanes) * inverse[first + i] : Vec{});
+            store(slab + i * kLanes,
+                  i < count ? load(slab + i * kLanes) * inverse[first + i] : Vec{});
           const Rotation rotation(record.length);
           for (int64_t block = 0; block < rotation.whole(); block += rotation.block)
             rotate_slab_block(rotation, false, false, slab + block * kLanes);
@@ -157,7 +160,8 @@ class Rotated {
       if (count > rotation.block)
         rotate_slab_block(rotation, true, true, values + (count - rotation.block) * kLanes);
       rotate_slab_block(rotation, false, true, values);
-      for (int64_t i = std::max(first, wanted.begin); i < std::min(first + count, wanted.end); ++i) {
+      for (int64_t i = std::max(first, wanted.begin); i < std::min(first + count, wanted.end);
+           ++i) {
         const Vec factor = Vec(Ints{} + (static_cast<int32_t>(balance[i]) << 16));
         store(slab + (i - wanted.begin) * kLanes, load(values + (i - first) * kLanes) * factor);
       }

@@ -12,10 +12,7 @@ namespace {
 
 constexpr Format kFormats[] = {
     kDenseFormat,  // first, as FormatId says
-    kPanelsFormat,
-    kInt16Format,
-    kInt8Format,
-    kInt4Format,
+    kPanelsFormat, kInt16Format, kInt8Format, kInt4Format,
 };
 
 inline const Format& format_of(const Weight& weight) {

@@ -34,7 +34,8 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   std::vector<Tensor> copies;
   if (mask) use_mask(Operand(op, "mask", *mask), problem, copies);
   Tensor result = allocate_result(
-      query, std::array{problem.batch, problem.queries, problem.heads, problem.value_features}, query.type);
+      query, std::array{problem.batch, problem.queries, problem.heads, problem.value_features},
+      query.type);
   if (result.numel() == 0) return result;
   problem.out = any_heads(Operand(op, "out", result));
   std::swap(problem.out.matrix.batch_stride, problem.out.matrix.row_stride);
@@ -56,12 +57,12 @@ void use_keys(const Operand& key, const Operand& value, cpu::Attention& problem)
   problem.key_heads = key.sizes[1];
   problem.keys = key.sizes[2];
   problem.value_features = value.sizes[3];
-  if (key.sizes[0] != problem.batch || key.sizes[3] != problem.key_features || problem.key_heads == 0 ||
-      problem.heads % problem.key_heads || problem.keys == 0 ||
+  if (key.sizes[0] != problem.batch || key.sizes[3] != problem.key_features ||
+      problem.key_heads == 0 || problem.heads % problem.key_heads || problem.keys == 0 ||
       !std::ranges::equal(key.sizes.first(3), value.sizes.first(3))) {
     const int64_t query[] = {problem.batch, problem.heads, problem.queries, problem.key_features};
-    fail(key.op, "shapes ", to_string(query), ", ", to_string(key.sizes), " and ", to_string(value.sizes),
-         " do not fit");
+    fail(key.op, "shapes ", to_string(query), ", ", to_string(key.sizes), " and ",
+         to_string(value.sizes), " do not fit");
   }
 }
 

@@ -37,7 +37,8 @@ class Binding {
  public:
   Binding(const std::vector<Tensor>& tensors, int64_t row_bytes)
       : tensors_(tensors), first_(operand(0)), row_bytes_(row_bytes) {
-    require(first_.dim() >= 2 && row_bytes >= 0 && row_bytes < kLargest && row_bytes % 64 == 0, "the input");
+    require(first_.dim() >= 2 && row_bytes >= 0 && row_bytes < kLargest && row_bytes % 64 == 0,
+            "the input");
     shape_.assign(first_.sizes.begin(), first_.sizes.end());
     rows_ = first_.tensor.numel() / std::max<int64_t>(shape_.back(), 1);
     require(rows_ > 0, "an empty input");
@@ -66,17 +67,19 @@ class Binding {
     require(index >= 0 && index < std::ssize(tensors_), "the number of tensors");
     Operand found(kOp, "a tensor", tensors_[index]);
     require(found.tensor.is_cpu(), "a tensor's device");
-    require(type == kNone || (type >= 0 && type < 3 && found.type == kTypes[type]), "a tensor's dtype");
+    require(type == kNone || (type >= 0 && type < 3 && found.type == kTypes[type]),
+            "a tensor's dtype");
     return found;
   }
   Operand operand(const StepCode& code, int which) const { return operand(code.tensors[which]); }
 
   cpu::Place place(const PlaceCode& code, bool written = false) {
     if (code.width == 0) return {};
-    require(code.dtype >= 0 && code.dtype < 3 && code.col >= 0 && code.width > 0 && code.stride < kLargest &&
-                code.col <= code.stride - code.width,
+    require(code.dtype >= 0 && code.dtype < 3 && code.col >= 0 && code.width > 0 &&
+                code.stride < kLargest && code.col <= code.stride - code.width,
             "a place");
-    cpu::Place found{{nullptr, static_cast<Dtype>(code.dtype), 0, code.stride, 1}, kNone, code.col, code.width};
+    cpu::Place found{
+        {nullptr, static_cast<Dtype>(code.dtype), 0, code.stride, 1}, kNone, code.col, code.width};
     if (code.tensor == kNone) {
       require(code.offset >= 0 && code.offset % 64 == 0 &&
                   code.offset <= row_bytes_ - code.stride * size_of(found.matrix.dtype),
@@ -119,7 +122,8 @@ class Binding {
                  .scalar = static_cast<float>(code.scalar),
                  .activation = static_cast<Activation>(code.activation),
                  .multiplies = code.flag != 0};
-    if (code.kind != Kind::attend) require(step.b.width == 0 || step.b.width == step.out.width, "a term");
+    if (code.kind != Kind::attend)
+      require(step.b.width == 0 || step.b.width == step.out.width, "a term");
     if (code.kind == Kind::norm || code.kind == Kind::rotary || code.kind == Kind::combine)
       require(step.out.width == width, "a width");
     switch (code.kind) {
@@ -156,13 +160,15 @@ class Binding {
       stored.check_dim(2);
       stored.check_narrow_on_cpu();
       const bool transposed = code.other_flag;
-      require(stored.sizes[transposed] == problem.n && stored.sizes[!transposed] == problem.k, "a weight");
+      require(stored.sizes[transposed] == problem.n && stored.sizes[!transposed] == problem.k,
+              "a weight");
       problem.b = transposed ? stored.matrix() : stored.matrix().transposed();
     } else {
       require(how.weight.n == problem.n && how.weight.k == problem.k, "a weight");
       use_stored(stored, how.weight, false, problem);
     }
-    problem.row_invariant = step.a.matrix.dtype == Dtype::f32 && problem.precision == Precision::highest;
+    problem.row_invariant =
+        step.a.matrix.dtype == Dtype::f32 && problem.precision == Precision::highest;
     problem.epilogue.addend = vector(code, 1, problem.n);
     problem.epilogue.activation = step.rows.activation;
     problem.epilogue.residual_multiplies = step.rows.multiplies;
@@ -172,8 +178,9 @@ class Binding {
   cpu::Heads angles(const StepCode& code, int which) const {
     const Operand found = operand(code, which);
     found.check_narrow_on_cpu();
-    require(found.dim() == 3 && (found.sizes[0] == 1 || found.sizes[0] == batch_) && found.sizes[1] == length_ &&
-                found.sizes[2] == code.group && found.strides[2] == 1 && code.group % 2 == 0,
+    require(found.dim() == 3 && (found.sizes[0] == 1 || found.sizes[0] == batch_) &&
+                found.sizes[1] == length_ && found.sizes[2] == code.group &&
+                found.strides[2] == 1 && code.group % 2 == 0,
             "a rotary embedding");
     return {found.matrix(), found.matrix().batch_stride};
   }
@@ -182,25 +189,27 @@ class Binding {
   void append(const StepCode& code, cpu::Step& step) const {
     const Operand cache = operand(code, 0);
     step.cache = heads_of(cache);
-    require(cache.sizes[0] == batch_ && cache.sizes[1] * code.group == step.a.width && cache.sizes[2] >= length_ &&
-                cache.sizes[3] == code.group && cache.strides[3] == 1,
+    require(cache.sizes[0] == batch_ && cache.sizes[1] * code.group == step.a.width &&
+                cache.sizes[2] >= length_ && cache.sizes[3] == code.group && cache.strides[3] == 1,
             "the cache");
     step.cache.matrix = step.cache.matrix.from(0, cache.sizes[2] - length_, 0);
   }
 
   void attend(const StepCode& code, cpu::Step& step) {
     cpu::Attention& problem = step.attention;
-    problem = {batch_, step.a.width / code.group, step.b.width / code.group, length_, length_, code.group};
+    problem = {batch_,    step.a.width / code.group, step.b.width / code.group, length_, length_,
+               code.group};
     if (step.b.width == 0) {
       require(step.c.width == 0, "the values");
       use_keys(operand(code, 0), operand(code, 1), problem);
     } else {
-      require(step.b.width % code.group == 0 && problem.heads % problem.key_heads == 0 && step.c.width > 0 &&
-                  step.c.width % problem.key_heads == 0,
+      require(step.b.width % code.group == 0 && problem.heads % problem.key_heads == 0 &&
+                  step.c.width > 0 && step.c.width % problem.key_heads == 0,
               "the keys");
       problem.value_features = step.c.width / problem.key_heads;
     }
-    require(step.out.width == problem.heads * problem.value_features && step.out.width > 0, "the values");
+    require(step.out.width == problem.heads * problem.value_features && step.out.width > 0,
+            "the values");
     problem.scale = static_cast<float>(code.scalar);
     problem.causal = code.flag;
     if (code.tensors[2] != kNone) use_mask(operand(code, 2), problem, copies_);
@@ -217,15 +226,20 @@ class Binding {
 
 Tensor run_program(const Tensor& code, const std::vector<Tensor>& tensors) {
   constexpr int64_t kStepWords = sizeof(StepCode) / 8;
-  require(code.scalar_type() == ScalarType::Long && code.is_contiguous() && code.numel() % kStepWords == 1, "the code");
+  require(code.scalar_type() == ScalarType::Long && code.is_contiguous() &&
+              code.numel() % kStepWords == 1,
+          "the code");
   const auto* const words = static_cast<const int64_t*>(code.const_data_ptr());
   return Binding(tensors, words[0])
-      .run({reinterpret_cast<const StepCode*>(words + 1), static_cast<size_t>(code.numel() / kStepWords)});
+      .run({reinterpret_cast<const StepCode*>(words + 1),
+            static_cast<size_t>(code.numel() / kStepWords)});
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) { m.def("_run_program(Tensor code, Tensor[] tensors) -> Tensor"); }
+STABLE_TORCH_LIBRARY_FRAGMENT(fastgemm, m) {
+  m.def("_run_program(Tensor code, Tensor[] tensors) -> Tensor");
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fastgemm, CPU, m) { m.impl("_run_program", TORCH_BOX(&run_program)); }
 

@@ -91,7 +91,8 @@ Tensor encode(const Tensor& tensor, const Text& format, const OptionalTensor& ba
   if (balance && (balance->scalar_type() != ScalarType::Float || !balance->is_contiguous() ||
                   balance->numel() != source.k))
     fail(matrix.op, "balance must be a contiguous float32 tensor with an element for each column");
-  cpu::encode({source, balance ? static_cast<const float*>(balance->const_data_ptr()) : nullptr}, to, cpu::current_machine(), torch_threads());
+  cpu::encode({source, balance ? static_cast<const float*>(balance->const_data_ptr()) : nullptr},
+              to, cpu::current_machine(), torch_threads());
   return stored;
 }
 

@@ -148,7 +148,8 @@ Tensor linear_stored(const Tensor& x, const Tensor& stored, const Text& format,
                      const Text& precision, bool backward,
                      const std::optional<std::vector<int64_t>>& window) {
   const Weight weight{parse_format("linear", format), {}, out_features, in_features};
-  return one_layer(x, stored, {weight, backward, window ? Sizes(*window) : Sizes()}, bias, activation, residual, parse_precision("linear", precision, true));
+  return one_layer(x, stored, {weight, backward, window ? Sizes(*window) : Sizes()}, bias,
+                   activation, residual, parse_precision("linear", precision, true));
 }
 
 Tensor forward(const Tensor& x, const Tensor& stored, const OptionalTensor& bias, int64_t bits) {

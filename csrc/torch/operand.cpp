@@ -154,9 +154,10 @@ Tensor allocate(const Operand& like, Sizes shape, ScalarType type, bool may_reus
         torch_call_dispatcher("fastgemm::_large_result", "", stack.data(), TORCH_ABI_VERSION));
     TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
         to<Tensor>(stack[0]).get(), std::ssize(shape), shape.data(), strides.data(), 0, &handle));
-  } else if (overflow || aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
-                                           to<int32_t>(from(type)), like.device_type,
-                                           like.device_index, &handle) != AOTI_TORCH_SUCCESS) {
+  } else if (overflow ||
+             aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
+                                      to<int32_t>(from(type)), like.device_type, like.device_index,
+                                      &handle) != AOTI_TORCH_SUCCESS) {
     // PyTorch's own wording, which other libraries look for.
     fail(
         like.op,

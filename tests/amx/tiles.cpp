@@ -143,7 +143,8 @@ void multiply_bytes(const Instruction& in) {
     for (int k = 0; k < b.rows; ++k) {
       for (int n = 0; n < c.row_bytes / 4; ++n) {
         for (int shift = 0; shift < 32; shift += 8)
-          c.words[m][n] += static_cast<int8_t>(a.words[m][k] >> shift) * (b.words[k][n] >> shift & 255);
+          c.words[m][n] +=
+              static_cast<int8_t>(a.words[m][k] >> shift) * (b.words[k][n] >> shift & 255);
       }
     }
   }

@@ -121,7 +121,9 @@ bool is_right(const Problem& problem, const Matrix& b) {
     if (epilogue.addend.data) want += read(epilogue.addend, row, col);
     if (epilogue.activation == Activation::relu) want = std::max(want, 0.0);
     if (epilogue.residual.data) want += read(epilogue.residual, row, col);
-    const double allowed = share * magnitude * 1.01 + 2 * norm_share * std::sqrt(a_squares * b_squares) + rounding * (std::abs(want) + 2);
+    const double allowed = share * magnitude * 1.01 +
+                           2 * norm_share * std::sqrt(a_squares * b_squares) +
+                           rounding * (std::abs(want) + 2);
     if (!(std::abs(read(problem.out, row, col) - want) <= allowed)) return false;
   }
   return true;
@@ -203,8 +205,21 @@ bool check_attention(const cpu::Machine& machine, const cpu::Threads& threads) {
       out(2 * queries, values, Dtype::f32);
   Matrix added = mask.view;  // whose rows must be contiguous
   if (added.col_stride != 1) added = {};
-  cpu::Attention in{1, 2, draw(1, 2), queries, keys, width, values, {query.view}, {key.view}, {value.view},
-                    {{out.view.data, Dtype::f32, 0, values, 1}}, {added}, false, 0.125f, draw(0, 1) == 1};
+  cpu::Attention in{1,
+                    2,
+                    draw(1, 2),
+                    queries,
+                    keys,
+                    width,
+                    values,
+                    {query.view},
+                    {key.view},
+                    {value.view},
+                    {{out.view.data, Dtype::f32, 0, values, 1}},
+                    {added},
+                    false,
+                    0.125f,
+                    draw(0, 1) == 1};
   in.out.matrix.batch_stride = queries * values;
   cpu::attend(in, machine, threads);
 

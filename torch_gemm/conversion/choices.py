@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..formats import Hints
+from ..formats import INT4, Hints
 from ..nn.converted import Converted
 from ..nn.kinds import kind_of, type_for, why_not
 from ..sharding import is_sharded
@@ -18,7 +18,10 @@ from .slots import Slot, overlapping, slots_by_parameter
 Filter = Callable[[str, nn.Module], bool]
 
 # Layers of these names, in one module, usually have one input. A wrong guess costs nothing.
-_SIBLINGS = (r"([qkv]|query|key|value|w[qkv]|to_[qkv])(_proj|_lin)?", r"(gate|up)_proj|wi_[01]|w[13]")
+_SIBLINGS = (
+    r"([qkv]|query|key|value|w[qkv]|to_[qkv])(_proj|_lin)?",
+    r"(gate|up)_proj|wi_[01]|w[13]",
+)
 _HEAD = r"(\D*\.)?(lm_head|head|classifier|score|proj_out|qa_outputs)"
 
 
@@ -41,7 +44,7 @@ class Choice:
     def ask_for(self, weight_dtype: torch.dtype | None, note: str = "") -> None:
         if self.must_stay:
             weight_dtype, note = None, self.must_stay if weight_dtype else ""
-        elif self.is_head and weight_dtype == torch.int4:
+        elif self.is_head and weight_dtype == INT4.weight_dtype:
             weight_dtype, note = torch.int8, "an output head takes int8"
         self.weight_dtype, self.note = weight_dtype, note
 

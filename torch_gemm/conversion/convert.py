@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import ORIGINAL
-from ..nn.converted import Converted, Request, change_class, check_options, fulfil
 from ..fusion.program import forget
+from ..nn.converted import Converted, Request, change_class, check_options, fulfil
 from ..nn.fused import Fused, may_fuse
 from ..nn.kinds import converted_type, type_for
 from ..weight import memory
@@ -94,7 +94,9 @@ def revert(model: nn.Module) -> nn.Module:
 
 def _check_calibration(calibrate: object, tolerance: float | None) -> None:
     if calibrate is not None and not callable(calibrate):
-        raise TypeError(f"calibrate must be a function of the model, not {type(calibrate).__name__}")
+        raise TypeError(
+            f"calibrate must be a function of the model, not {type(calibrate).__name__}"
+        )
     if tolerance is not None and calibrate is None:
         raise ValueError("tolerance needs calibrate, whose output it is measured on")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
@@ -118,7 +120,9 @@ def _calibrate(
     with calibration.observing(choices) as seen:
         reference = run()
     if not any(inputs.rows for inputs in seen.values()):
-        raise ValueError("calibrate ran no converted layer. It must call the model that it is given.")
+        raise ValueError(
+            "calibrate ran no converted layer. It must call the model that it is given."
+        )
     for choice, inputs in seen.items():
         choice.hints["inputs"] = inputs.sizes()
     if tolerance is None:
@@ -169,11 +173,12 @@ def _update_parents(model: nn.Module) -> None:
     """
     serves = any(isinstance(module, Converted) for module in model.modules())
     for layer in model.modules():
-        if isinstance(layer, Fused):
-            forget(layer)
-        if (serves and may_fuse(layer)) != isinstance(layer, Fused):
-            was_fused = isinstance(layer, Fused)
-            change_class(layer, layer._fastgemm_stock_type if was_fused else converted_type(type(layer)))  # type: ignore[arg-type]
+        forget(layer)
+        fuses = serves and may_fuse(layer)
+        if isinstance(layer, Fused) and not fuses:
+            change_class(layer, layer._fastgemm_stock_type)
+        elif fuses and not isinstance(layer, Fused):
+            change_class(layer, converted_type(layer.__class__))  # type: ignore[arg-type]
         if not isinstance(layer, nn.TransformerEncoderLayer):
             continue
         state = vars(layer)

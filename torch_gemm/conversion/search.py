@@ -62,7 +62,9 @@ def _distance(outputs: list[Tensor], reference: list[Tensor]) -> float:
         return math.inf
     moved = size = 0.0
     for got, want in zip(outputs, reference, strict=True):
-        for new, old in zip(got.flatten().split(1 << 20), want.flatten().split(1 << 20), strict=True):
+        for new, old in zip(
+            got.flatten().split(1 << 20), want.flatten().split(1 << 20), strict=True
+        ):
             same = (new == old) | (new.isnan() & old.isnan())
             moved += float((new.double() - old).masked_fill_(same, 0).square().sum())
             size += float(old.double().nan_to_num_(0, 0, 0).square().sum())
@@ -76,7 +78,7 @@ def search(
     """Has each choice ask for its format, and returns the error. `work` is that of its products."""
     choices = list(work)
     rungs = ladder(narrowest, max(choice.weight.element_size() for choice in choices))
-    for rung, wide in enumerate(rungs):  # noqa: B007
+    for rung, wide in enumerate(rungs):
         trials.keep_only(rungs[max(rung - 1, 0) : rung])
         error = trials.error(dict.fromkeys(choices, wide), f"all in {_name(wide)}")
         if error <= tolerance:
@@ -106,8 +108,10 @@ def search(
 
 
 def _harm(choices: list[Choice], measure: Callable[..., float]) -> dict[Choice, float]:
-    """The squared error that each adds. Where there are many, they are measured in groups, by role
-    and by depth, and each is taken to add the product of a factor for its role and one for its depth.
+    """The squared error that each adds.
+
+    Many are measured in groups, by role and by depth. Each is then taken to add the product of a
+    factor for its role and one for its depth.
     """
     if len(choices) <= 2 * MOST_GROUPS:
         return {choice: measure({choice}, choice.name) for choice in choices}

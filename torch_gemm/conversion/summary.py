@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import ORIGINAL
-from ..nn.converted import Converted
 from ..fusion.program import known
+from ..nn.converted import Converted
 from ..nn.fused import Fused
 from ..nn.kinds import Lookup, kind_of, why_not
 from ..table import table
@@ -101,7 +101,9 @@ def summary(model: nn.Module) -> Summary:
     sizes = sum(map(_bytes, tensors)), sum(map(_stored_bytes, tensors))
     programs = {path: known(module) for module, path in paths.items() if isinstance(module, Fused)}
     fused = tuple(path for path, some in programs.items() if any(not p.refusal for p in some))
-    unfused = tuple((path, some[-1].refusal) for path, some in programs.items() if some and path not in fused)
+    unfused = tuple(
+        (path, some[-1].refusal) for path, some in programs.items() if some and path not in fused
+    )
     return Summary(tuple(rows), *sizes, max(errors, default=None), fused, unfused, bool(programs))
 
 

@@ -14,6 +14,7 @@ from .panels import PANELS
 
 __all__ = [
     "FORMATS",
+    "INT4",
     "ORIGINAL",
     "PANELS",
     "WEIGHT_DTYPES",
@@ -47,14 +48,18 @@ class Encoded(NamedTuple):
     note: str  # why narrower formats were refused
 
 
-def encode(matrix: Tensor, weight_dtype: torch.dtype | None, device: torch.device, hints: Hints) -> Encoded:
+def encode(
+    matrix: Tensor, weight_dtype: torch.dtype | None, device: torch.device, hints: Hints
+) -> Encoded:
     """A CPU `matrix` in the format asked for, or in its first fallback that holds it."""
     format = WEIGHT_DTYPES[weight_dtype]
     refusals: list[str] = []
     while format is not ORIGINAL:
         try:
             if format.weight_dtype == weight_dtype or format.bits < 8 * matrix.element_size():
-                return Encoded(format, format.checked_encode(matrix, device, hints), _joined(refusals))
+                return Encoded(
+                    format, format.checked_encode(matrix, device, hints), _joined(refusals)
+                )
         except DoesNotFit as refusal:
             refusals.append(str(refusal))
         format = format.fallback or ORIGINAL

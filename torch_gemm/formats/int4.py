@@ -9,7 +9,7 @@ from .rotated import Rotated
 INT4 = Rotated(
     "int4",
     "int4",
-    torch.int4,
+    torch.int4,  # type: ignore[attr-defined]
     bits=4,
     tolerance=0.5,
     fallback=INT8,

@@ -47,7 +47,10 @@ class Writer:
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
             refuse("it has a parameter that the kernels cannot read")
         self.parameters.append(tensor if parameter is None else parameter)
-        self._trace.attributes += [(self.parameters[-1], "__class__"), (self.parameters[-1], "dtype")]
+        self._trace.attributes += [
+            (self.parameters[-1], "__class__"),
+            (self.parameters[-1], "dtype"),
+        ]
         self.constants.append(tensor)
         return "constant", len(self.constants) - 1
 
@@ -73,23 +76,40 @@ class Writer:
             vectors: list[Node | None] = [details["weight"], details["bias"]]
             tensors = [self._constant(node and node.args[0]) for node in vectors]
             offsets = [bool(node and node.args[1]) for node in vectors]
-            flags = [details["centers"], offsets[0]] if not offsets[1] else refuse("it shifts a bias")
+            flags = (
+                [details["centers"], offsets[0]] if not offsets[1] else refuse("it shifts a bias")
+            )
         elif step.kind == "rotary":
             tensors = list(map(self._argument, details["angles"]))
         elif step.kind == "append":
             tensors = [("held", details["index"])]
         elif step.kind == "attend":
-            held = [("held", s.details["index"]) if s.kind == "held" else _NONE for s in step.sources]
+            held = [
+                ("held", s.details["index"]) if s.kind == "held" else _NONE for s in step.sources
+            ]
             tensors, flags[0] = [*held[1:], self._argument(details["mask"])], details["causal"]
-        if any(source.kind == "held" for source in step.sources[: 1 if step.kind == "attend" else 3]):
+        if any(
+            source.kind == "held" for source in step.sources[: 1 if step.kind == "attend" else 3]
+        ):
             refuse("it computes on a cache")
         places = (word for each in (step, step.a, step.b, step.c) for word in self._place(each))
         activation = [None, *ACTIVATIONS].index(step.activation)
         (scalar,) = struct.unpack("q", struct.pack("d", step.scalar))
         tensors += [_NONE] * (3 - len(tensors))
-        return [_KINDS.index(step.kind), *places, *tensors, how, step.group, activation, *flags, scalar]
+        return [
+            _KINDS.index(step.kind),
+            *places,
+            *tensors,
+            how,
+            step.group,
+            activation,
+            *flags,
+            scalar,
+        ]
 
-    def _weight(self, weight: Tensor, bias: Any, precision: str, transposed: bool) -> tuple[Any, int, bool]:
+    def _weight(
+        self, weight: Tensor, bias: Any, precision: str, transposed: bool
+    ) -> tuple[Any, int, bool]:
         """The constant, its `how`, and whether it is a dense one that is [in, out]."""
         if not isinstance(weight, FrozenWeight):
             _, how = native_weight(weight, precision, False, weight.dtype)
@@ -115,7 +135,9 @@ def _allocate(runs: list[list[Step]]) -> tuple[dict[Step, int], int]:
     def memory_of(step: Any) -> Step:
         return memory_of(step.a) if step.kind == "columns" else step
 
-    last_use = {memory_of(s): at for at, run in enumerate(runs) for step in run for s in step.sources}
+    last_use = {
+        memory_of(s): at for at, run in enumerate(runs) for step in run for s in step.sources
+    }
     offsets: dict[Step, int] = {}
     ends: dict[Step, int] = {}
     for at, run in enumerate(runs):

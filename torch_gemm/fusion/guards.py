@@ -14,8 +14,9 @@ from ..torch_private import global_hooks, module_tables
 from .trace import refuse
 
 # Code from anywhere else might have effects that a trace cannot see.
-_TRUSTED = {"torch", "torch_gemm", "builtins", "math", "inspect", "functools", "collections", "typing"}
-_TRUSTED |= {"contextlib", "enum", "abc", "_abc", "_collections_abc", "_operator", "_contextvars"}
+_TRUSTED = {"torch", "torch_gemm", "builtins", "math", "inspect", "functools", "collections"}
+_TRUSTED |= {"typing", "contextlib", "enum", "abc", "_abc", "_collections_abc", "_operator"}
+_TRUSTED |= {"_contextvars"}
 _one_at_a_time = threading.Lock()
 
 
@@ -37,14 +38,15 @@ class Guards:
         for owner, name in attributes:
             if getattr(owner, name, self) is getattr(owner, name, None):  # no bound method, say
                 self._attributes[id(owner), name] = owner
-        self._owners, self._names = list(self._attributes.values()), [n for _, n in self._attributes]
+        self._owners = list(self._attributes.values())
+        self._names = [name for _, name in self._attributes]
         self._values = list(map(getattr, self._owners, self._names))
 
     def hold(self) -> bool:
         try:
             found = map(getattr, self._owners, self._names)
             return self._tables == self._copies and all(map(is_, found, self._values))
-        except (RuntimeError, ValueError, AttributeError):  # tensors that differ have no truth value
+        except (RuntimeError, ValueError, AttributeError):  # tensors have no truth value
             return False
 
     def undo_symbols(self) -> None:
@@ -96,7 +98,8 @@ class Profiler:
 
     def _note(self, frame: FrameType, home: ModuleType | None) -> None:
         names, kind = frame.f_code.co_names, type(frame.f_locals.get("self"))
-        if (frame.f_code, kind) in self._seen or frame.f_globals["__name__"] == "torch.nn.modules.module":
+        is_machinery = frame.f_globals["__name__"] == "torch.nn.modules.module"
+        if is_machinery or (frame.f_code, kind) in self._seen:
             return
         self._seen.add((frame.f_code, kind))
         owners, modules = [kind] * (kind is not type(None)), [home] if home else []

@@ -84,7 +84,7 @@ class Program:
             for each in held:
                 operands += each
             result = run_program(self.code, operands)
-        except RuntimeError:  # its own code will make sense of these arguments, or say what is wrong
+        except RuntimeError:  # its own code will make sense of the arguments, or say what is wrong
             return NOT_RUN
         for state, each in zip(self.states, held, strict=True):
             state.commit(call, each)
@@ -111,7 +111,9 @@ def forget(module: nn.Module) -> None:
 def known(module: nn.Module) -> list[Program]:
     programs = _programs.get(module)
     holds = programs and programs.guards and programs.guards.hold()
-    return [each for some in programs.by_key.values() for each in some] if programs and holds else []
+    return (
+        [each for some in programs.by_key.values() for each in some] if programs and holds else []
+    )
 
 
 def run_fused(
@@ -121,7 +123,7 @@ def run_fused(
     call = Call()
     key = _key((*args, *kwargs.values()), call, library), *kwargs, library.context()
     tensors = call.tensors
-    if call.traced or not tensors or type(main := tensors[0]) is not Tensor or main.dim() < 2 or not main.is_cpu:
+    if call.traced or not tensors or (main := tensors[0]).dim() < 2 or not main.is_cpu:
         return NOT_RUN
     if is_grad_enabled() and any_requires_grad(*tensors):
         return NOT_RUN

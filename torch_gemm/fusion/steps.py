@@ -73,7 +73,8 @@ class _Reader:
 
     def _read(self, node: Node) -> Step:
         def new(kind: str, *sources: Node, **fields: Any) -> Step:
-            return Step(kind, node.width, node.dtype, *map(self.step, sources), **fields)
+            fields.update(zip("abc", map(self.step, sources), strict=False))
+            return Step(kind, node.width, node.dtype, **fields)
 
         first, *rest = node.args
         if node.op in ("input", "held"):
@@ -106,7 +107,7 @@ class _Reader:
         refuse("it has arithmetic that the kernels lack")
 
 
-def _as_norm(node: Node) -> Any:
+def _as_norm(node: Any) -> Any:
     """x, the group, epsilon, whether it centers, the weight and the bias."""
     if node.op == "norm":
         return node.args
@@ -124,7 +125,9 @@ def _as_norm(node: Node) -> Any:
 
 def _as_rotary(node: Node) -> Any:
     """x * cos + cat(-x[half:], x[:half]) * sin, as x, the group, and the inputs cos and sin."""
-    terms = [_match(term, "mul") or (None, None) for term in _match(node, "add") or (None, None)]
+    terms: Any = [
+        _match(term, "mul") or (None, None) for term in _match(node, "add") or (None, None)
+    ]
     (x, cos), (turned, sin) = terms
     negated, first = _match(turned, "cat") or (None, None)
     (second,) = _match(negated, torch.neg) or (None,)

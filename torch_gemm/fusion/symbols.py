@@ -19,7 +19,7 @@ class Symbol(Tensor):
     side    an argument that has not been used as rows, such as a mask
     """
 
-    trace: Trace
+    trace: Trace  # type: ignore[assignment]
     node: Node
     form: str
     lead: tuple[Length, ...]
@@ -95,14 +95,22 @@ class Symbol(Tensor):
             if _fits(sizes, (*self.lead, width)):
                 return self.like(self.node, "rows", 0)
             group = 0 if len(rest) != 2 else rest[1] if rest[1] != -1 else width // rest[0]
-            if group > 0 and width % group == 0 and _fits(sizes, (*self.lead, width // group, group)):
+            if (
+                group > 0
+                and width % group == 0
+                and _fits(sizes, (*self.lead, width // group, group))
+            ):
                 return self.like(self.node, "split", group)
         refuse("it reshapes across rows")
 
     reshape = view  # type: ignore[assignment]
 
     def transpose(self, first: int, second: int) -> Any:  # type: ignore[override]
-        if self.form not in ("split", "heads") or self.dim() != 4 or {first % 4, second % 4} != {1, 2}:
+        if (
+            self.form not in ("split", "heads")
+            or self.dim() != 4
+            or {first % 4, second % 4} != {1, 2}
+        ):
             refuse("it transposes more than heads and positions")
         return self.like(self.node, "heads" if self.form == "split" else "split")
 
@@ -110,7 +118,9 @@ class Symbol(Tensor):
         return self.transpose(1, 2) if order == (0, 2, 1, 3) else refuse("it permutes")
 
     def __getitem__(self, index: Any) -> Any:
-        last = index[-1] if isinstance(index, tuple) and len(index) == 2 and index[0] is ... else None
+        last = (
+            index[-1] if isinstance(index, tuple) and len(index) == 2 and index[0] is ... else None
+        )
         if not isinstance(last, slice) or last.step or self.form == "side":
             refuse("it indexes")
         start, stop, _ = last.indices(self.features)

@@ -34,7 +34,7 @@ class State(Protocol):
     """Tensors that a program finds in an argument, such as a cache, and its effect on that."""
 
     def tensors(self, call: Call) -> list[Tensor]:
-        """Changes nothing that the caller can see. Raises RuntimeError if the program cannot run."""
+        """Changes nothing that the caller sees. Raises RuntimeError if the program cannot run."""
 
     def commit(self, call: Call, tensors: list[Tensor]) -> None:
         """After the program has run."""

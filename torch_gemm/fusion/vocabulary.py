@@ -29,7 +29,10 @@ class Vocabulary(TorchFunctionMode):
                 return func(*args)
         if name == "as_subclass" and args[1] is Symbol:
             return func(*args)
-        if name not in _FUNCTIONS or getattr(func, "__module__", "torch").partition(".")[0] != "torch":
+        if (
+            name not in _FUNCTIONS
+            or getattr(func, "__module__", "torch").partition(".")[0] != "torch"
+        ):
             refuse(f"it calls {name}")
         return _FUNCTIONS[name](self, *args, **(kwargs or {}))
 
@@ -42,7 +45,9 @@ class Vocabulary(TorchFunctionMode):
         given, main = self.trace.call.tensors[value.node.args[0]], self.trace.call.tensors[0]
         if value.node.op != "input" or given.shape[:-1] != main.shape[:-1]:
             index = value.node.args[0]
-            self.trace.decide(lambda call: call.tensors[index].shape[:-1] == call.tensors[0].shape[:-1])
+            self.trace.decide(
+                lambda call: call.tensors[index].shape[:-1] == call.tensors[0].shape[:-1]
+            )
             refuse("it computes on inputs of different lengths")
         return self.main.like(value.node)  # whose shape the program checks
 
@@ -61,7 +66,9 @@ def _arithmetic(op: str, words: Vocabulary, a: Any, b: Any) -> Symbol:
     if _number(a) or words.vector(a) or getattr(a, "form", "") == "angles":
         a, b = (b, a) if not _number(b) else (a, b)
     if (vector := words.vector(a)) and op == "add" and _number(b) and b == 1 and not vector.args[1]:
-        return words.main.like(Node("vector", (vector.args[0], 1), vector.dtype, vector.width), "vector")
+        return words.main.like(
+            Node("vector", (vector.args[0], 1), vector.dtype, vector.width), "vector"
+        )
     if getattr(a, "form", "") == "mean" and _number(b):
         return a.then(op, b)
     if getattr(a, "form", "") == "mean":
@@ -82,7 +89,9 @@ def _arithmetic(op: str, words: Vocabulary, a: Any, b: Any) -> Symbol:
     return a.then(op, other, dtype=torch.promote_types(a.dtype, other.dtype))
 
 
-def _elementwise(function: Callable[..., Tensor], words: Vocabulary, x: Any, *args: Any, **options: Any) -> Symbol:
+def _elementwise(
+    function: Callable[..., Tensor], words: Vocabulary, x: Any, *args: Any, **options: Any
+) -> Symbol:
     if options.pop("inplace", False) or not all(map(_number, args)):
         refuse("it works in place, or on two tensors")
     return words.rows(x).then("elementwise", function, args, options)
@@ -107,7 +116,13 @@ def _mean(words: Vocabulary, x: Any, dim: Any, keepdim: bool = False) -> Symbol:
 
 
 def _norm(
-    centers: bool, words: Vocabulary, x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: Any = None
+    centers: bool,
+    words: Vocabulary,
+    x: Any,
+    shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = None,
 ) -> Symbol:
     x, terms = words.rows(x), [words.vector(term) for term in (weight, bias)]
     unknown = [term is None for term in terms] != [weight is None, bias is None]
@@ -116,7 +131,9 @@ def _norm(
     return x.then("norm", x.features, eps, centers, *terms)
 
 
-def _dropout(words: Vocabulary, x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout(
+    words: Vocabulary, x: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
     return refuse("it is training, with dropout") if training and p else x
 
 
@@ -150,7 +167,10 @@ def _attention(
     if dropout_p or (masked and (is_causal or getattr(attn_mask, "form", "") != "side")):
         refuse("its attention has dropout, or a mask that it has computed")
     heads = [t.node.width // max(t.group, 1) for t in operands]
-    fits = all(t.form == "heads" and t.dtype == query.dtype for t in operands) and query.group == key.group
+    fits = (
+        all(t.form == "heads" and t.dtype == query.dtype for t in operands)
+        and query.group == key.group
+    )
     if not fits or heads[1] != heads[2] or not (enable_gqa or heads[0] == heads[1]):
         refuse("its attention has unusual operands")
     scale = query.group**-0.5 if scale is None else scale
@@ -166,13 +186,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: partial(_elementwise, getattr(torch, name))
         for name in ("pow", "neg", "rsqrt", "tanh", "erf", "sigmoid", "relu", "div")
     },
-    **{name: partial(_elementwise, getattr(nn.functional, name)) for name in ("gelu", "silu", "relu6")},
+    **{
+        name: partial(_elementwise, getattr(nn.functional, name))
+        for name in ("gelu", "silu", "relu6")
+    },
     "to": _cast,
     "float": lambda words, x: _cast(words, x, torch.float32),
     "type_as": lambda words, x, other: _cast(words, x, other.dtype),
     "mean": _mean,
     "layer_norm": partial(_norm, True),
-    "rms_norm": lambda words, x, shape, weight, eps: _norm(False, words, x, shape, weight, None, eps),
+    "rms_norm": lambda words, x, shape, weight, eps: _norm(
+        False, words, x, shape, weight, None, eps
+    ),
     "dropout": _dropout,
     "unsqueeze": _unsqueeze,
     "cat": _cat,

@@ -61,7 +61,9 @@ class _Except:
 def _calling(function: Any, kernel: Any) -> Any:
     functional = SimpleNamespace(**vars(F) | {"scaled_dot_product_attention": kernel})
     shim = _Except(torch)
-    vars(shim).update(nn=SimpleNamespace(**vars(torch.nn) | {"functional": functional}), jit=torch.jit)
+    vars(shim).update(
+        nn=SimpleNamespace(**vars(torch.nn) | {"functional": functional}), jit=torch.jit
+    )
     names = function.__globals__ | {"torch": shim}
     copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -68,7 +68,9 @@ class _Flags:
         return found if isinstance(found, _PLAIN) else refuse("it reads an unusual cache")
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._written[key] = value if isinstance(value, _PLAIN) else refuse("it fills a cache itself")
+        self._written[key] = (
+            value if isinstance(value, _PLAIN) else refuse("it fills a cache itself")
+        )
 
     def tensors(self, call: Call) -> list[Tensor]:
         return []
@@ -228,7 +230,7 @@ _known: dict[type, Any] = {}  # the kinds of layer that a program may fill, and 
 
 def check_layers() -> None:
     with torch.inference_mode(False), torch.device("cpu"):
-        kinds = filter(_is_as_expected, (cache_utils.DynamicLayer, _SLIDING))
+        kinds: Any = filter(_is_as_expected, (cache_utils.DynamicLayer, _SLIDING))
         _known.update({kind: kind.update for kind in kinds})
 
 
@@ -248,7 +250,10 @@ def _is_as_expected(kind: Any) -> bool:
         for tensor, part in zip(extended, new, strict=True):
             tensor[:, :, -count:] = part
         _adopt(ours, extended, count)
-        if not all(map(same, extended, theirs.update(*new))) or vars(ours).keys() != vars(theirs).keys():
+        if (
+            not all(map(same, extended, theirs.update(*new)))
+            or vars(ours).keys() != vars(theirs).keys()
+        ):
             return False
         if not all(same(value, vars(theirs)[name]) for name, value in vars(ours).items()):
             return False

@@ -19,7 +19,7 @@ _collector: Any = output_capturing._active_collector
 
 class Transformers:
     def __init__(self) -> None:
-        self.packages = {"transformers", "kernels"}  # the second wraps some of the first's functions
+        self.packages = {"transformers", "kernels"}  # the second wraps functions of the first
         attention.install()
         cache.check_layers()
 
@@ -36,7 +36,9 @@ class Transformers:
 
     def prepare(self, module: nn.Module) -> None:
         hooks = [hook for table in global_hooks() for hook in table.values()]
-        hooks += [hook for each in module.modules() if each is not module for hook in hooks_of(each)]
+        hooks += [
+            hook for each in module.modules() if each is not module for hook in hooks_of(each)
+        ]
         if any(getattr(hook, "__module__", "") != output_capturing.__name__ for hook in hooks):
             refuse("one of its parts has a hook")
         if _collector.compiling:

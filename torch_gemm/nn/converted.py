@@ -122,7 +122,9 @@ def _request_met_by(weight: Tensor | None, note: str) -> Request:
     weight_dtype = (
         weight._fastgemm_store.spec.weight_dtype if isinstance(weight, FrozenWeight) else None
     )
-    return Request(weight_dtype=weight_dtype, tied=True, compressed=bool(weight_dtype), refusals=note)
+    return Request(
+        weight_dtype=weight_dtype, tied=True, compressed=bool(weight_dtype), refusals=note
+    )
 
 
 def own_forwards(layer: nn.Module) -> list[str]:

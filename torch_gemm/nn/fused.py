@@ -20,7 +20,11 @@ def may_fuse(module: nn.Module) -> bool:
     stock_type = module._fastgemm_stock_type if isinstance(module, Fused) else type(module)
     if not stock_type.__module__.startswith("transformers.models."):
         return False
-    if isinstance(module, nn.Linear | nn.Embedding | nn.MultiheadAttention) or hasattr(module, "base_model_prefix") or not _library():
+    if (
+        isinstance(module, nn.Linear | nn.Embedding | nn.MultiheadAttention)
+        or hasattr(module, "base_model_prefix")
+        or not _library()
+    ):
         return False
     parts = list(module.modules())
     is_norm = len(parts) == 1 and "Norm" in stock_type.__name__

@@ -74,8 +74,9 @@ class FastLinear(Projection, nn.Linear):
         if reason := obstacle(linear, Projection):
             raise ValueError(f"This layer cannot become a FastLinear: {reason}.")
         layer = cls(linear.in_features, linear.out_features, device="meta", precision=precision)
-        weight, refusals = compressed_copy(linear.weight, weight_dtype, False, {})
-        layer.weight, layer._fastgemm_requests["weight"] = weight, Request(
+        weight, refusals = compressed_copy(linear.get_parameter("weight"), weight_dtype, False, {})
+        layer.weight = weight
+        layer._fastgemm_requests["weight"] = Request(
             # No later load may compress a weight that is still that of `linear`.
             weight_dtype=None if weight is linear.weight else weight_dtype,
             tied=False,

@@ -53,6 +53,8 @@ def _large_result(size: int, dtype: torch.dtype) -> Tensor:
         return block.tensor.detach()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 library.impl("_large_result", _large_result, "CompositeExplicitAutograd")
 register(Op(ops._large_result.default))

@@ -25,7 +25,9 @@ def format_label(weight: Tensor) -> str:
     return formats.dtype_name(format_of(weight).weight_dtype or weight.dtype)
 
 
-def compress(weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool, hints: Hints) -> str:
+def compress(
+    weight: Tensor, weight_dtype: torch.dtype | None, transposed: bool, hints: Hints
+) -> str:
     """Returns why it is not in the format asked for, or ""."""
     shard = local_shard(weight)
     store = shard._fastgemm_store if isinstance(shard, FrozenWeight) else None
@@ -64,7 +66,9 @@ def compressed_copy(
         copy = nn.Parameter(values, weight.requires_grad)
     vars(copy).update(user_marks(weight))
     note = compress(copy, weight_dtype, transposed, hints)
-    return copy if isinstance(copy, FrozenWeight) or isinstance(weight, FrozenWeight) else weight, note
+    return copy if isinstance(copy, FrozenWeight) or isinstance(
+        weight, FrozenWeight
+    ) else weight, note
 
 
 def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: Hints) -> Encoded:

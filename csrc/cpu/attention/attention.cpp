@@ -59,7 +59,8 @@ class Block {
   }
 
   void finish(float* sums, const Running* running) const {
-    machine_.kernels->store_weighted(sums, sums_stride(in_), running, rows_, in_.value_features, out_);
+    machine_.kernels->store_weighted(sums, sums_stride(in_), running, rows_, in_.value_features,
+                                     out_);
   }
 
  private:
@@ -70,7 +71,8 @@ class Block {
 
   // Leaves out what a causal mask, padding or a sliding window hides from every row.
   Range visible_keys() const {
-    const int64_t end = in_.causal ? std::min(in_.keys, by_heads_ ? 1 : first_query_ + rows_) : in_.keys;
+    const int64_t end =
+        in_.causal ? std::min(in_.keys, by_heads_ ? 1 : first_query_ + rows_) : in_.keys;
     if (!mask_.data || !in_.boolean) return {0, end};
     Range seen{end, 0};
     for (int64_t row = 0; row < (mask_.row_stride ? rows_ : 1); ++row) {
@@ -91,21 +93,32 @@ class Block {
     const Threads this_thread{1, nullptr};
     const int64_t stride = round_up(keys.size(), 32) + 16, width = sums_stride(in_);
     float* const scores = scratch<float>(Slot::scores, rows_ * stride);
-    const Problem match{1, rows_, keys.size(), in_.key_features, query_,
-                        key_.from(0, keys.begin, 0).transposed(), {scores, Dtype::f32, 0, stride, 1}};
+    const Problem match{1,
+                        rows_,
+                        keys.size(),
+                        in_.key_features,
+                        query_,
+                        key_.from(0, keys.begin, 0).transposed(),
+                        {scores, Dtype::f32, 0, stride, 1}};
     gemm({&match, 1}, machine_, this_thread);
 
     // As in PyTorch, the weights of bf16 values are rounded to bf16, if that makes for speed.
     const bool narrow = value_.dtype == Dtype::bf16 && rows_ > 8 && machine_.bf16_dot;
     Scores block{scores, stride, rows_, keys.size(), in_.scale, mask_, in_.boolean};
     if (mask_.data) {
-      block.mask.data = static_cast<char*>(mask_.data) + keys.begin * (in_.boolean ? 1 : size_of(mask_.dtype));
+      block.mask.data =
+          static_cast<char*>(mask_.data) + keys.begin * (in_.boolean ? 1 : size_of(mask_.dtype));
     }
     block.first_row_sees = in_.causal && !by_heads_ ? first_query_ + 1 - keys.begin : keys.size();
     machine_.kernels->softmax(block, narrow, running, resumes ? sums : nullptr, width);
 
     const Matrix weights = narrow ? Matrix{scores, Dtype::bf16, 0, 2 * stride, 1} : match.out;
-    Problem mix{1, rows_, in_.value_features, keys.size(), weights, value_.from(0, keys.begin, 0),
+    Problem mix{1,
+                rows_,
+                in_.value_features,
+                keys.size(),
+                weights,
+                value_.from(0, keys.begin, 0),
                 {sums, Dtype::f32, 0, width, 1}};
     if (resumes) mix.epilogue.addend = mix.out;
     gemm({&mix, 1}, machine_, this_thread);
@@ -139,12 +152,14 @@ Attention Attention::entries(Range some) const {
 
 void attend(const Attention& in, const Machine& machine, const Threads& threads) {
   const bool by_heads = in.queries == 1;
-  const int64_t heads = by_heads ? in.key_heads : in.heads, lines = by_heads ? in.heads / heads : in.queries;
+  const int64_t heads = by_heads ? in.key_heads : in.heads,
+                lines = by_heads ? in.heads / heads : in.queries;
   // Shorter blocks skip more of what a mask hides, and keep more threads busy.
   const bool short_blocks = (in.causal && in.keys < 1024) || in.batch * heads < threads.count;
   const int64_t blocks = ceil_div(lines, short_blocks ? kMostRows / 2 : kMostRows);
   const int64_t tasks = in.batch * heads * blocks, rows = ceil_div(lines, blocks);
-  const int64_t work = tasks * std::max<int64_t>(rows, 8) * in.keys * (in.key_features + in.value_features);
+  const int64_t work =
+      tasks * std::max<int64_t>(rows, 8) * in.keys * (in.key_features + in.value_features);
   const int64_t workers = std::min<int64_t>(ceil_div(work, kWorkPerThread), threads.count);
   // With few rows and many keys, the threads share out the keys too.
   const bool uneven = tasks < 4 * workers && tasks % workers != 0;
@@ -153,7 +168,9 @@ void attend(const Attention& in, const Machine& machine, const Threads& threads)
   const int64_t width = Block::sums_stride(in);
   std::vector<float> part_sums(parts > 1 ? tasks * parts * rows * width : 0);
   std::vector<Running> part_rows(parts > 1 ? tasks * parts * rows : 0);
-  const auto rows_of = [&](int64_t task) { return split(lines, blocks, blocks - 1 - task % blocks); };
+  const auto rows_of = [&](int64_t task) {
+    return split(lines, blocks, blocks - 1 - task % blocks);
+  };
   const auto block_of = [&](int64_t task) {
     return Block(in, machine, task / blocks / heads, task / blocks % heads, rows_of(task));
   };
@@ -162,7 +179,8 @@ void attend(const Attention& in, const Machine& machine, const Threads& threads)
     for (int64_t index; (index = next++) < tasks * parts;) {
       const Block block = block_of(index / parts);
       if (parts > 1) {
-        block.accumulate(index % parts, parts, &part_sums[index * rows * width], &part_rows[index * rows]);
+        block.accumulate(index % parts, parts, &part_sums[index * rows * width],
+                         &part_rows[index * rows]);
         continue;
       }
       Running running[kMostRows];
@@ -178,7 +196,8 @@ void attend(const Attention& in, const Machine& machine, const Threads& threads)
     const int64_t first = task * parts * rows;
     for (int64_t row = first; row < first + rows_of(task).size(); ++row) {
       for (int64_t other = row + rows; other < first + parts * rows; other += rows)
-        merge(&part_sums[row * width], part_rows[row], &part_sums[other * width], part_rows[other], width);
+        merge(&part_sums[row * width], part_rows[row], &part_sums[other * width], part_rows[other],
+              width);
     }
     block_of(task).finish(&part_sums[first * width], &part_rows[first]);
   }

@@ -31,9 +31,8 @@ FASTGEMM_INLINE Vec mask_row(float* row, int64_t visible, float scale, Mask mask
     peak = max(score, peak);
   }
   if (at < visible) {
-    const Vec score = first_lanes(visible - at)
-                          ? mask(load(row + at) * scale, at, visible - at)
-                          : hidden;
+    const Vec score =
+        first_lanes(visible - at) ? mask(load(row + at) * scale, at, visible - at) : hidden;
     store(row + at, score);
     peak = max(score, peak);
   }
@@ -43,20 +42,26 @@ FASTGEMM_INLINE Vec mask_row(float* row, int64_t visible, float scale, Mask mask
 // Replaces the scores by exp(score - peak), as T. `sums` holds what earlier blocks have added.
 template <class T, bool kBf16Instructions>
 FASTGEMM_INLINE void softmax_as(const Scores& in, Running* running, float* sums, int64_t width) {
-  const auto visible = [&](int64_t row) { return std::clamp<int64_t>(in.first_row_sees + row, 0, in.count); };
+  const auto visible = [&](int64_t row) {
+    return std::clamp<int64_t>(in.first_row_sees + row, 0, in.count);
+  };
   const auto find_peak = [&](int64_t row) __attribute__((always_inline)) {
     float* const scores = in.values + row * in.stride;
     Vec peak;
     if (!in.mask.data) {
-      peak = mask_row(scores, visible(row), in.scale, [&](Vec score, int64_t, int64_t) { return score; });
+      peak = mask_row(scores, visible(row), in.scale,
+                      [&](Vec score, int64_t, int64_t) { return score; });
     } else if (in.boolean) {
-      const auto* const bytes = static_cast<const uint8_t*>(in.mask.data) + row * in.mask.row_stride;
+      const auto* const bytes =
+          static_cast<const uint8_t*>(in.mask.data) + row * in.mask.row_stride;
       peak = mask_row(scores, visible(row), in.scale, [&](Vec score, int64_t at, int64_t count) {
-        return lanes_shown(bytes + at, count) ? score : splat(-std::numeric_limits<float>::infinity());
+        return lanes_shown(bytes + at, count) ? score
+                                              : splat(-std::numeric_limits<float>::infinity());
       });
     } else {
       with_type(in.mask.dtype, [&](auto type) {
-        const auto* const terms = static_cast<const decltype(type)*>(in.mask.data) + row * in.mask.row_stride;
+        const auto* const terms =
+            static_cast<const decltype(type)*>(in.mask.data) + row * in.mask.row_stride;
         peak = mask_row(scores, visible(row), in.scale, [&](Vec score, int64_t at, int64_t count) {
           return score + load(terms + at, count);
         });

@@ -36,10 +36,7 @@ FASTGEMM_INLINE void tile_zero() {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_load(const void* from, int64_t stride = kAmxRowBytes) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
-               :
-               : "r"(from), "r"(stride), "i"(kTile)
-               : "memory");
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
 // For data that is not needed again soon, and should not push other data out of L1.
@@ -53,10 +50,7 @@ FASTGEMM_INLINE void tile_stream(const void* from) {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_store(void* to, int64_t stride = kAmxRowBytes) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
-               :
-               : "r"(to), "r"(stride), "i"(kTile)
-               : "memory");
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
 }
 
 // The tile products: sum[i][j] += left[i][w] * right[w][j], over the words w. Subnormal inputs

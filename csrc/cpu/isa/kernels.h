@@ -9,8 +9,9 @@
 namespace fastgemm::cpu {
 namespace {
 
-constexpr KernelSet kKernels{kGeometry,   kFormats,    run_route,  store_row,
-                             softmax, store_weighted, normalize, combine, rotate_pairs, add_squares, decode_rows};
+constexpr KernelSet kKernels{kGeometry,    kFormats,       run_route,  store_row,
+                             softmax,      store_weighted, normalize,  combine,
+                             rotate_pairs, add_squares,    decode_rows};
 
 }  // namespace
 }  // namespace fastgemm::cpu

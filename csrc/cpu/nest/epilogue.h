@@ -138,7 +138,8 @@ class Finisher {
 
   const Matrix& out() const { return out_; }
 
-  // If the addend is just a bias: leaves it to the caller, as `cols` values padded to whole vectors.
+  // If the addend is just a bias: leaves it to the caller, as `cols` values padded to whole
+  // vectors.
   bool take_bias(float* to, int64_t cols) {
     Matrix& addend = epilogue_.addend;
     if (!addend.data || addend.row_stride != 0 || epilogue_.alpha != 1 || epilogue_.beta != 1)

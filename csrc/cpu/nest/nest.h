@@ -130,8 +130,7 @@ class Nest {
   void run_panel(const Strips<Route>& strips, const Panel& panel) {
     const Problem& problem = *panel.problem;
     const bool is_last = panel.k + panel.depth == task_.depth.end;
-    Finisher finisher(problem, panel.batch_index, strips.rows.begin, panel.col,
-                            plan_.bf16_pairs);
+    Finisher finisher(problem, panel.batch_index, strips.rows.begin, panel.col, plan_.bf16_pairs);
     SumTile tile{sums_, round_up(panel.cols, kLanes), 0, panel.cols};
     const bool in_output =
         !keeps_sums_ && output_can_hold_sums(problem, panel.cols, plan_.partial_stores);
@@ -139,7 +138,8 @@ class Nest {
     if (in_output)
       tile = {static_cast<float*>(finisher.out().data), problem.out.row_stride, 0, panel.cols,
               false};
-    if constexpr (requires { &Route::take_bias; }) route_.take_bias(is_last ? &finisher : nullptr, panel.cols);
+    if constexpr (requires { &Route::take_bias; })
+      route_.take_bias(is_last ? &finisher : nullptr, panel.cols);
     const bool stores = is_last && !(in_output && finisher.only_copies());
     for (int64_t strip = 0, row = 0; strip < strips.count; ++strip, row += tile.rows) {
       tile.rows = strips.rows_of(strip, row);

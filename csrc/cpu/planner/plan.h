@@ -23,7 +23,7 @@ struct Plan {
   bool prefetch_output = false;
   int64_t chain = 0;  // words summed from zero at a time
   int64_t mc = 0, nc = 0, kc = 0;
-  int64_t panel = 0;  // columns of B that are prepared at a time
+  int64_t panel = 0;       // columns of B that are prepared at a time
   int64_t panel_unit = 1;  // no panel crosses a multiple of this power of two, unless it is wider
   int64_t row_parts = 1, col_parts = 1, depth_parts = 1;
   int64_t col_unit = 1;  // column parts start at multiples of this

@@ -8,8 +8,8 @@
 namespace fastgemm::cpu {
 namespace {
 
-// Rows that a thread takes through all the steps at once: enough to pay for reading the weights, and
-// few enough to stay in its cache.
+// Rows that a thread takes through all the steps at once: enough to pay for reading the weights,
+// and few enough to stay in its cache.
 constexpr int64_t kFewestRows = 64, kUsualRows = 256;
 
 // How a batch is shared out. With one worker, every step uses all the threads.
@@ -29,7 +29,8 @@ struct Shares {
 // Runs the steps on some of the batch entries.
 class Run {
  public:
-  Run(const Program& program, Range entries, char* arena, const Machine& machine, const Threads& threads)
+  Run(const Program& program, Range entries, char* arena, const Machine& machine,
+      const Threads& threads)
       : length_(program.length),
         entries_(entries),
         rows_(entries.size() * length_),
@@ -93,8 +94,10 @@ class Run {
     share_out(threads_, rows_, 1, steps[0].a.width, [&](int64_t, Range mine) {
       for (const Step& step : steps) {
         if (step.kind == Step::Kind::norm || step.kind == Step::Kind::combine) {
-          const auto kernel = step.kind == Step::Kind::norm ? machine_.kernels->normalize : machine_.kernels->combine;
-          kernel(step.rows, at(step.a, mine.begin), at(step.b, mine.begin), at(step.out, mine.begin), mine.size());
+          const auto kernel = step.kind == Step::Kind::norm ? machine_.kernels->normalize
+                                                            : machine_.kernels->combine;
+          kernel(step.rows, at(step.a, mine.begin), at(step.b, mine.begin),
+                 at(step.out, mine.begin), mine.size());
           continue;
         }
         for (int64_t row = mine.begin, end; row < mine.end; row = end) {
@@ -112,8 +115,8 @@ class Run {
     const Matrix from = at(step.a, rows.begin);
     if (step.kind == Step::Kind::rotary) {
       return machine_.kernels->rotate_pairs(step.rows, from, step.cache.of(entry, 0, position),
-                                            step.sines.of(entry, 0, position), at(step.out, rows.begin),
-                                            rows.size());
+                                            step.sines.of(entry, 0, position),
+                                            at(step.out, rows.begin), rows.size());
     }
     RowStep copy = step.rows;
     copy.width = copy.group;
@@ -152,14 +155,16 @@ int64_t Program::arena_bytes(int threads) const {
   return shares.workers * shares.rows * row_bytes;
 }
 
-void run_program(const Program& program, char* arena, const Machine& machine, const Threads& threads) {
+void run_program(const Program& program, char* arena, const Machine& machine,
+                 const Threads& threads) {
   const Shares shares(program, threads.count);
   const Threads this_thread{1, nullptr};
   std::atomic<int64_t> next{0};
   const auto take_parts = [&](int64_t worker) {
     for (int64_t part; (part = next++) < shares.parts;) {
-      Run(program, split(program.batch, shares.parts, part), arena + worker * shares.rows * program.row_bytes,
-          machine, shares.workers > 1 ? this_thread : threads)
+      Run(program, split(program.batch, shares.parts, part),
+          arena + worker * shares.rows * program.row_bytes, machine,
+          shares.workers > 1 ? this_thread : threads)
           .all(program.steps);
     }
   };

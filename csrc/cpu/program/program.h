@@ -34,6 +34,7 @@ struct Program {
 };
 
 // The arena is aligned to 64 bytes.
-void run_program(const Program& program, char* arena, const Machine& machine, const Threads& threads);
+void run_program(const Program& program, char* arena, const Machine& machine,
+                 const Threads& threads);
 
 }  // namespace fastgemm::cpu

@@ -20,7 +20,8 @@ inline const float* as_floats(const Matrix& row, int64_t width, float* buffer) {
   if (row.dtype == Dtype::f32) return static_cast<const float*>(row.data);
   with_type(row.dtype, [&](auto type) {
     const auto* const from = static_cast<const decltype(type)*>(row.data);
-    each_vector(width, [&](int64_t at, int64_t count) { store(buffer + at, load(from + at, count)); });
+    each_vector(width,
+                [&](int64_t at, int64_t count) { store(buffer + at, load(from + at, count)); });
   });
   return buffer;
 }
@@ -49,7 +50,8 @@ FASTGEMM_INLINE Vec mean_of(int64_t width, Term term) {
 }
 
 // out = norm(each group of a) * (weight + weight_offset) + bias + b
-inline void normalize(const RowStep& step, const Matrix& a, const Matrix& b, const Matrix& out, int64_t rows) {
+inline void normalize(const RowStep& step, const Matrix& a, const Matrix& b, const Matrix& out,
+                      int64_t rows) {
   const int64_t width = step.group, padded = round_up(width, kLanes);
   float* const buffers = scratch<float>(Slot::rows, 4 * padded);
   float *const gains = buffers, *const shifts = buffers + padded;
@@ -63,25 +65,34 @@ inline void normalize(const RowStep& step, const Matrix& a, const Matrix& b, con
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t col = 0; col < step.width; col += width) {
       const float* const x = as_floats(a.from(0, row, col), width, buffers + 2 * padded);
-      const Vec mean = step.centers ? mean_of(width, [&](int64_t at, int64_t count) { return load(x + at, count); }) : Vec{};
+      const Vec mean =
+          step.centers
+              ? mean_of(width, [&](int64_t at, int64_t count) { return load(x + at, count); })
+              : Vec{};
       const Vec variance = mean_of(width, [&](int64_t at, int64_t count) {
-        const Vec distance = load(x + at, count) - (count < kLanes ? Vec(Ints(mean) & first_lanes(count)) : mean);
+        const Vec distance =
+            load(x + at, count) - (count < kLanes ? Vec(Ints(mean) & first_lanes(count)) : mean);
         return distance * distance;
       });
       const Vec inverse = 1 / sqrt(variance + step.scalar);
-      const float* const added = b.data ? as_floats(b.from(0, row, col), width, buffers + 3 * padded) : nullptr;
-      store_each(out.from(0, row, col), width, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        const Vec value = fma((load(x + at, count) - mean) * inverse, load(gains + at), load(shifts + at));
-        return added ? value + load(added + at, count) : value;
-      });
+      const float* const added =
+          b.data ? as_floats(b.from(0, row, col), width, buffers + 3 * padded) : nullptr;
+      store_each(out.from(0, row, col), width,
+                 [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+                   const Vec value = fma((load(x + at, count) - mean) * inverse, load(gains + at),
+                                         load(shifts + at));
+                   return added ? value + load(added + at, count) : value;
+                 });
     }
   }
 }
 
 // out = activation(a * scalar), plus or times b
-inline void combine(const RowStep& step, const Matrix& a, const Matrix& b, const Matrix& out, int64_t rows) {
+inline void combine(const RowStep& step, const Matrix& a, const Matrix& b, const Matrix& out,
+                    int64_t rows) {
   const int64_t width = step.width, padded = round_up(width, kLanes);
-  const bool copies = !b.data && step.scalar == 1 && step.activation == Activation::none && a.dtype == out.dtype;
+  const bool copies =
+      !b.data && step.scalar == 1 && step.activation == Activation::none && a.dtype == out.dtype;
   float* const buffers = copies ? nullptr : scratch<float>(Slot::rows, 2 * padded);
   for (int64_t row = 0; row < rows; ++row) {
     if (copies) {
@@ -89,34 +100,44 @@ inline void combine(const RowStep& step, const Matrix& a, const Matrix& b, const
       continue;
     }
     const float* const x = as_floats(a.from(0, row, 0), width, buffers);
-    each_vector(width, [&](int64_t at, int64_t count) { store(buffers + at, load(x + at, count) * step.scalar); });
-    with_activation(step.activation, [&](auto function) {
-      for (int64_t at = 0; at < padded; at += kLanes) store(buffers + at, function(load(buffers + at)));
+    each_vector(width, [&](int64_t at, int64_t count) {
+      store(buffers + at, load(x + at, count) * step.scalar);
     });
-    const float* const other = b.data ? as_floats(b.from(0, row, 0), width, buffers + padded) : nullptr;
+    with_activation(step.activation, [&](auto function) {
+      for (int64_t at = 0; at < padded; at += kLanes)
+        store(buffers + at, function(load(buffers + at)));
+    });
+    const float* const other =
+        b.data ? as_floats(b.from(0, row, 0), width, buffers + padded) : nullptr;
     store_each(out.from(0, row, 0), width, [&](int64_t at, int64_t count) {
       const Vec value = load(buffers + at);
-      return !other ? value : step.multiplies ? value * load(other + at, count) : value + load(other + at, count);
+      return !other            ? value
+             : step.multiplies ? value * load(other + at, count)
+                               : value + load(other + at, count);
     });
   }
 }
 
 // For each group (x, y) of a, in halves: out = (x, y) * cosines + (-y, x) * sines
-inline void rotate_pairs(const RowStep& step, const Matrix& a, const Matrix& cosines, const Matrix& sines,
-                         const Matrix& out, int64_t rows) {
+inline void rotate_pairs(const RowStep& step, const Matrix& a, const Matrix& cosines,
+                         const Matrix& sines, const Matrix& out, int64_t rows) {
   const int64_t half = step.group / 2, padded = round_up(step.width, kLanes);
   float* const buffers = scratch<float>(Slot::rows, 3 * padded);
   for (int64_t row = 0; row < rows; ++row) {
     const float *const x = as_floats(a.from(0, row, 0), step.width, buffers),
-                *const cos = as_floats(cosines.from(0, row, 0), step.group, buffers + padded),
-                *const sin = as_floats(sines.from(0, row, 0), step.group, buffers + 2 * padded);
+                       *const cos =
+                           as_floats(cosines.from(0, row, 0), step.group, buffers + padded),
+                       *const sin =
+                           as_floats(sines.from(0, row, 0), step.group, buffers + 2 * padded);
     for (int64_t col = 0; col < step.width; col += half) {
       const int64_t within = col / half % 2 * half;
       const float* const partner = within ? x + col - half : x + col + half;
-      store_each(out.from(0, row, col), half, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        const Vec turned = load(partner + at, count) * load(sin + within + at, count);
-        return fma(load(x + col + at, count), load(cos + within + at, count), within ? turned : -turned);
-      });
+      store_each(out.from(0, row, col), half,
+                 [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+                   const Vec turned = load(partner + at, count) * load(sin + within + at, count);
+                   return fma(load(x + col + at, count), load(cos + within + at, count),
+                              within ? turned : -turned);
+                 });
     }
   }
 }

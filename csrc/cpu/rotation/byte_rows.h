@@ -72,7 +72,8 @@ class ByteRows {
     alignas(64) float factors[kLongestChunk], values[2][kLongestChunk];
     for (int64_t at = 0; at < rotation.length; at += kLanes) {
       const Vec sign = cpu::load(kRotationSigns.data() + (at & (rotation.block - 1)));
-      store(factors + at, cpu::load(balance + at) * (at < rotation.whole() ? sign * rotation.gain : splat(1)));
+      store(factors + at,
+            cpu::load(balance + at) * (at < rotation.whole() ? sign * rotation.gain : splat(1)));
     }
     for (int64_t first = 0; first < lines.count; first += kLanes) {
       Lines some = lines.slice(first, std::min<int64_t>(kLanes, lines.count - first));
@@ -86,11 +87,13 @@ class ByteRows {
         // A row's scale is a long chain of dependent steps, which the next row's rotation hides.
         for (int64_t i = first, end = first + some.count; i <= end; ++i) {
           if (i < end) {
-            rotate(row + (i - first) * stride, stride, lines.depth, factors, rotation, values[i % 2]);
+            rotate(row + (i - first) * stride, stride, lines.depth, factors, rotation,
+                   values[i % 2]);
             terms_[i] = choose_scale(values[i % 2], rotation);
           }
           if (i > first)
-            round(values[(i - 1) % 2], rotation.length, terms_[i - 1], words_ + (i - 1) * Words::kStride);
+            round(values[(i - 1) % 2], rotation.length, terms_[i - 1],
+                  words_ + (i - 1) * Words::kStride);
         }
       });
     }
@@ -104,16 +107,16 @@ class ByteRows {
     const int64_t in_place = depth & -rotation.block;
     const uintptr_t later = address_of(row) + 2 * stride * sizeof(T);
     for (int64_t first = 0; first < in_place; first += rotation.block) {
-      rotate_block(rotation, to + first,
-                   [&](int64_t at) __attribute__((always_inline)) {
-                     prefetch(later + (first + at) * sizeof(T));
-                     return cpu::load(row + first + at) * cpu::load(factors + first + at);
-                   });
+      rotate_block(rotation, to + first, [&](int64_t at) __attribute__((always_inline)) {
+        prefetch(later + (first + at) * sizeof(T));
+        return cpu::load(row + first + at) * cpu::load(factors + first + at);
+      });
     }
     if (in_place == rotation.length) return;
     for (int64_t at = in_place; at < rotation.length; at += kLanes) {
       prefetch(later + at * sizeof(T));
-      store(to + at, at < depth ? cpu::load(row + at, depth - at) * cpu::load(factors + at) : Vec{});
+      store(to + at,
+            at < depth ? cpu::load(row + at, depth - at) * cpu::load(factors + at) : Vec{});
     }
     rotate_last(rotation, to);
   }
@@ -121,7 +124,9 @@ class ByteRows {
   static FASTGEMM_NOINLINE void rotate_last(const Rotation rotation, float* values) {
     float* const block = values + rotation.tail_start();
     if (!rotation.has_tail()) {
-      rotate_block(rotation, block, [&](int64_t at) __attribute__((always_inline)) { return cpu::load(block + at); });
+      rotate_block(rotation, block, [&](int64_t at) __attribute__((always_inline)) {
+        return cpu::load(block + at);
+      });
       return;
     }
     const float* const signs = kRotationSigns.data() + kRotationBlock;
@@ -153,7 +158,8 @@ class ByteRows {
     // An offset needs the sums of the weight's rows, which only int8 is exact enough to be worth.
     if (Codec::kTerms < 3) high = max(high, -low), low = -high;
     const Vec offset = high * 0.5f + low * 0.5f,
-              scale = max(max(high - offset, abs(offset) * 0x1p-10f) * (1 / 127.4f), splat(0x1p-126f));
+              scale =
+                  max(max(high - offset, abs(offset) * 0x1p-10f) * (1 / 127.4f), splat(0x1p-126f));
     return {scale[0], offset[0], poison};
   }
 

@@ -1,5 +1,5 @@
-// The int8 and int4 formats cut K into chunks. Each is rotated by itself, has scales of its own, and
-// is one integer sum.
+// The int8 and int4 formats cut K into chunks. Each is rotated by itself, has scales of its own,
+// and is one integer sum.
 #pragma once
 
 #include "core/matrix.h"
@@ -7,8 +7,9 @@
 namespace fastgemm::cpu {
 
 constexpr int64_t kRotationBlock = 256;
-constexpr int64_t kLongestChunk = 2048;  // far below the 65,000 at which an int32 sum could overflow
-constexpr int64_t kChunkUnit = 16;       // a chunk is padded with zeros to a multiple of this
+constexpr int64_t kLongestChunk =
+    2048;                           // far below the 65,000 at which an int32 sum could overflow
+constexpr int64_t kChunkUnit = 16;  // a chunk is padded with zeros to a multiple of this
 
 // The length of every chunk but the last.
 constexpr int64_t chunk_length(int64_t k) {

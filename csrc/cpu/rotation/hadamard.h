@@ -79,8 +79,7 @@ FASTGEMM_INLINE Vec lane_butterflies(Vec v, std::integer_sequence<int, kLane...>
 template <class Source>
 FASTGEMM_INLINE void rotate_block(const Rotation& rotation, float* to, Source source) {
   const auto start = [&](int64_t at) __attribute__((always_inline)) {
-    return lane_butterflies<0>(source(at),
-                               std::make_integer_sequence<int, kLanes>{});
+    return lane_butterflies<0>(source(at), std::make_integer_sequence<int, kLanes>{});
   };
   if (rotation.block < kRadix * kLanes) {
     for (int64_t at = 0; at < rotation.block; at += kLanes) store(to + at, start(at));
@@ -97,8 +96,8 @@ FASTGEMM_INLINE void rotate_block(const Rotation& rotation, float* to, Source so
   if (kRadix * kLanes < kRotationBlock) transform_vectors(to, rotation.block / kLanes, kRadix);
 }
 
-// One block of a slab, in which each lane is a line of its own. Every instruction set takes the same
-// steps, and so gives the same bits.
+// One block of a slab, in which each lane is a line of its own. Every instruction set takes the
+// same steps, and so gives the same bits.
 inline void rotate_slab_block(const Rotation& rotation, bool is_tail, bool inverse, float* slab) {
   const float* const signs = kRotationSigns.data() + is_tail * kRotationBlock;
   if (inverse) transform_vectors(slab, rotation.block);

@@ -48,7 +48,8 @@ FASTGEMM_INLINE V load_bits(const void* from) {
 
 // All ones in the first `count` lanes, at most kLanes, and zeros in the rest.
 FASTGEMM_INLINE Ints first_lanes(int64_t count) {
-  static constexpr int32_t kOnesThenZeros[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+  static constexpr int32_t kOnesThenZeros[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                                 -1, -1, -1, -1, -1, -1, -1, -1};
   return load_bits<Ints>(kOnesThenZeros + 16 - count);
 }
 

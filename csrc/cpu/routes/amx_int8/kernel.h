@@ -73,7 +73,8 @@ class AmxInt8Route : public ByteRoute<Codec, ByteWords<true>> {
 };
 
 inline void run(AmxInt8Rule, const Plan& plan, const Task& task) {
-  (plan.nibbles ? run_nest<AmxInt8Route<Int4Codec>> : run_nest<AmxInt8Route<Int8Codec>>)(plan, task);
+  (plan.nibbles ? run_nest<AmxInt8Route<Int4Codec>> : run_nest<AmxInt8Route<Int8Codec>>)(plan,
+                                                                                         task);
 }
 
 }  // namespace

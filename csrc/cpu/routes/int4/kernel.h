@@ -7,7 +7,8 @@ namespace fastgemm::cpu {
 namespace {
 
 template <int kRows, int kVectors, class Words>
-FASTGEMM_NOINLINE void nibble_tile(const Word* at, const Record& record, int32_t* out, Stream& ahead) {
+FASTGEMM_NOINLINE void nibble_tile(const Word* at, const Record& record, int32_t* out,
+                                   Stream& ahead) {
   // Few sums would wait for each other, so the high nibbles then get sums of their own.
   constexpr bool kTwoSets = kRows * kVectors <= kOuterRows * kOuterVectors / 6;
   Ints sums[1 + kTwoSets][kRows][kVectors] = {};

@@ -22,7 +22,8 @@ struct Int4Rule {
 
   static Work cost(const Costs& c) {
     const double strips = ceil_div(c.m, strip_rows(c.tile()));
-    const double products = Int8Rule::cost(c).overlapped, expanding = strips * Int8Rule::expanding(c);
+    const double products = Int8Rule::cost(c).overlapped,
+                 expanding = strips * Int8Rule::expanding(c);
     // Where widening is free, so are most of the ports that expanding uses.
     const bool beside = c.machine.widening == 0 && c.machine.vnni;
     return {beside ? std::max(products, expanding) + 0.5 * std::min(products, expanding)

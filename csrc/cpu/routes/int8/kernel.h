@@ -1,5 +1,5 @@
-// Outer products on bytes: those of an int8 weight where they are stored, or those of an int4 weight
-// once a panel has been expanded.
+// Outer products on bytes: those of an int8 weight where they are stored, or those of an int4
+// weight once a panel has been expanded.
 #pragma once
 
 #include "cpu/rotation/byte_route.h"
@@ -54,9 +54,9 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
           constexpr int kLines = (vectors() * kLanes + 15) / 16;
           constexpr bool kIsUsual = 2 * kRows > kOuterRows && vectors() == kMost && kLines == 4;
           const int64_t step = this->ahead_.step;
-          const auto kernel = step <= 72    ? byte_tile<kRows, vectors(), kIsUsual ? 1 : kLines, Words>
-                              : step <= 136 ? byte_tile<kRows, vectors(), kIsUsual ? 2 : kLines, Words>
-                                            : byte_tile<kRows, vectors(), kLines, Words>;
+          const auto kernel = step <= 72 ? byte_tile < kRows, vectors(), kIsUsual ? 1 : kLines,
+                     Words > : step <= 136 ? byte_tile < kRows, vectors(), kIsUsual ? 2 : kLines,
+                     Words >               : byte_tile<kRows, vectors(), kLines, Words>;
           kernel(this->a_.words(row), this->record_.from(col), this->sums_[0] + col, this->ahead_);
         });
       }
@@ -74,7 +74,8 @@ template <class Codec>
 void run_int8(const Plan& plan, const Task& task) {
   if (kLanes == 16 && plan.vnni && plan.mc > kOuterRows && plan.mc <= 2 * kOuterRows)
     return run_nest<Int8Route<Codec, kHasVnni, kLanes == 16>>(plan, task);
-  (plan.vnni ? run_nest<Int8Route<Codec, kHasVnni>> : run_nest<Int8Route<Codec, false>>)(plan, task);
+  (plan.vnni ? run_nest<Int8Route<Codec, kHasVnni>> : run_nest<Int8Route<Codec, false>>)(plan,
+                                                                                         task);
 }
 
 inline void run(Int8Rule, const Plan& plan, const Task& task) {
