@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import torch_gemm  # noqa: F401
+from torch_gemm.formats import FORMATS
 
 ops = torch.ops.fastgemm
 
@@ -9,6 +9,15 @@ ops = torch.ops.fastgemm
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_layers_take_the_format(request, monkeypatch):
+    """In a test that has a `weight_dtype`, even those that are too small to gain from it."""
+    case = getattr(request.node, "callspec", None)
+    if case and case.params.get("weight_dtype") in (torch.int8, torch.int4):
+        for name in ("int8", "int4"):
+            monkeypatch.setitem(vars(FORMATS[name]), "most_overhead", torch.inf)
 
 
 @pytest.fixture(params=ops._supported_isas())

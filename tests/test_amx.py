@@ -75,9 +75,9 @@ def test_amx_startup_on_each_kind_of_processor(library):
         "\n".join(lines),
         """\
 ('', {})
-    amx, 1 requests, ran ['bf16_products']: available
+    amx, 1 requests, ran ['bf16_products', 'int8_products']: available
 ('amx_tf32', {})
-    amx_tf32, 2 requests, ran ['bf16_products', 'tf32_products']: available
+    amx_tf32, 2 requests, ran ['bf16_products', 'tf32_products', 'int8_products']: available
 ('avx512', {})
     avx512, 0 requests, ran []
 ('', {'has_tile': False})

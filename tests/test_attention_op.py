@@ -1,9 +1,9 @@
-"""The attention kernel that the compile backend uses."""
+"""The attention kernel of fused modules and the compile backend."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import ops
+from reference import ops, threads
 
 
 def heads(batch, count, length, features):
@@ -12,9 +12,11 @@ def heads(batch, count, length, features):
 
 def check(query, key, value, mask=None, causal=False):
     got = ops._attention(query, key, value, mask, causal, 0.3).transpose(1, 2)
-    wide = [None if t is None else t.double() for t in (query, key, value, mask)]
+    wide = [t.double() for t in (query, key, value)]
+    wide.append(mask if mask is None or mask.dtype == torch.bool else mask.double())
     want = F.scaled_dot_product_attention(*wide, is_causal=causal, scale=0.3, enable_gqa=True)
-    torch.testing.assert_close(got.double(), want, rtol=1e-5, atol=1e-5, equal_nan=True)
+    rtol = 1e-5 + torch.finfo(query.dtype).eps
+    torch.testing.assert_close(got.double(), want, rtol=rtol, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -38,3 +40,14 @@ def test_nan_stays_in_its_row_and_a_hidden_row_is_zero(isa):
 def test_shapes_that_do_not_fit_are_refused():
     with pytest.raises(RuntimeError, match="do not fit"):
         ops._attention(heads(1, 2, 4, 8), heads(1, 2, 5, 8), heads(1, 2, 6, 8), None, False, 1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (40, 600)])
+def test_narrow_types_and_boolean_masks(isa, dtype, queries, keys):
+    operands = [
+        heads(1, count, length, 32).to(dtype)
+        for count, length in [(4, queries), (1, keys), (1, keys)]
+    ]
+    with threads(3):
+        check(*operands, torch.rand(1, 1, queries, keys) < 0.7)

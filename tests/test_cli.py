@@ -9,6 +9,8 @@ from reference import ops
 from torch_gemm.__main__ import main
 from torch_gemm.cli import timing, workloads
 
+MOST_ERRORS = 1e-3, 1e-3, 2e-2, 0.1  # of float16, int16, int8 and int4
+
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
@@ -31,8 +33,9 @@ def test_bench_reports_speed_memory_and_error(capsys, monkeypatch):
     monkeypatch.setattr(torch.nn, "TransformerEncoder", lambda layer, _: encoder(layer, 1))
     main(["bench"])
     rows = rows_of(capsys)
-    assert rows["weights"] == ["28 MB", "14 MB", "14 MB"]
-    assert all(1e-6 < float(error) < 1e-3 for error in rows["error against stock"][1:])
+    assert rows["weights"] == ["28 MB", "14 MB", "14 MB", "7 MB", "4 MB"]
+    errors = map(float, rows["error against stock"][1:])
+    assert all(most / 1000 < e < most for e, most in zip(errors, MOST_ERRORS, strict=True))
     assert re.fullmatch(r"[\d.]+ ms, [\d.]+x", rows["1x128 tokens"][2])
 
 
@@ -67,7 +70,8 @@ def test_bench_runs_a_folder_of_each_kind(name, tmp_path, capsys):
     main(["bench", str(tmp_path)])
     rows = rows_of(capsys)
     assert rows[case][1].endswith("x")
-    assert all(0 < float(error) < 1e-2 for error in rows["error against stock"][1:])
+    errors = map(float, rows["error against stock"][1:])
+    assert all(0 < e < 5 * most for e, most in zip(errors, MOST_ERRORS, strict=True))
 
 
 def test_a_folder_without_a_model_is_a_plain_error(tmp_path, capsys):

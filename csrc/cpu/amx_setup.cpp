@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu/planner/plan.h"
+#include "cpu/stored.h"
 #include "cpu/x86_features.h"
 
 namespace fastgemm::cpu {
@@ -31,6 +32,14 @@ bool system_saves_tiles() {
   return bit(low, kTileConfigState) && bit(low, kTileDataState);
 }
 
+void run_route(std::string_view route, const Problem& problem, const Machine& machine) {
+  const Plan plan = make_plan({problem, 1, find_route(route)}, machine);
+  const Problem oriented = plan.transposed ? problem.transposed() : problem;
+  GuardCounts counts;
+  machine.kernels->run(plan,
+                       {{&oriented, 1}, {0, 1}, {0, oriented.n}, {0, oriented.k}, 0, &counts});
+}
+
 // Multiplies integers, so that the result is exact. In each product one factor needs a second
 // bf16 term and the other does not, and the sizes use all four tiles of sums and leave tails.
 bool tiles_multiply_right(const Machine& machine) {
@@ -51,10 +60,7 @@ bool tiles_multiply_right(const Machine& machine) {
                         .out = {out.data(), Dtype::f32, 0, kSize, 1},
                         .epilogue = {},
                         .precision = Precision::high};
-  const Plan plan = make_plan({problem, 1, find_route("amx")}, machine);
-  const Problem oriented = plan.transposed ? problem.transposed() : problem;
-  GuardCounts counts;
-  machine.kernels->run(plan, {{&oriented, 1}, {0, 1}, {0, kSize}, {0, kDepth}, 0, &counts});
+  run_route("amx", problem, machine);
 
   std::vector<float> want(kSize * kSize);
   for (int64_t i = 0; i < kSize * kSize; ++i) {
@@ -62,6 +68,33 @@ bool tiles_multiply_right(const Machine& machine) {
       want[i] += a[i / kSize * kDepth + k] * b[i % kSize * kDepth + k];
   }
   return out == want;
+}
+
+// They must give the bits of the vector kernel. Every pair of the weight's bytes is a small bf16,
+// so its scales are finite wherever they lie.
+bool tiles_multiply_bytes_right(const Machine& machine) {
+  constexpr int64_t kSize = 20, kDepth = 80;
+  Weight weight{find_format("int8"), {}, kSize, kDepth};
+  std::vector<uint16_t> stored(machine.kernels->format(weight.format).shape(kSize, kDepth).bytes() /
+                               2);
+  for (size_t i = 0; i < stored.size(); ++i) stored[i] = (0x3c00 + i * 389 % 509) | i % 3 / 2 << 15;
+  weight.stored.data = stored.data();
+  std::vector<float> a(kSize * kDepth), on_tiles(kSize * kSize), on_vectors(on_tiles.size());
+  for (size_t i = 0; i < a.size(); ++i) a[i] = i * 7 % 13 - 6.f;
+
+  Problem problem{.m = kSize,
+                  .n = kSize,
+                  .k = kDepth,
+                  .a = {a.data(), Dtype::f32, 0, kDepth, 1},
+                  .b = {},
+                  .out = {on_tiles.data(), Dtype::f32, 0, kSize, 1},
+                  .epilogue = {},
+                  .precision = Precision::int8};
+  use_weight(weight, false, machine, problem);
+  run_route("amx_int8", problem, machine);
+  problem.out.data = on_vectors.data();
+  run_route("int8", problem, machine);
+  return on_tiles == on_vectors;
 }
 
 }  // namespace
@@ -75,7 +108,8 @@ std::string amx_obstacle(const Machine& machine) {
   if (!system_saves_tiles()) return "the operating system has not enabled the tile registers";
   if (syscall(SYS_arch_prctl, kRequestStatePermission, kTileDataState) != 0)
     return std::string("Linux refused permission to use the tiles: ") + std::strerror(errno);
-  if (!tiles_multiply_right(machine)) return "a trial product on the tiles came out wrong";
+  if (!tiles_multiply_right(machine) || (machine.amx_int8 && !tiles_multiply_bytes_right(machine)))
+    return "a trial product on the tiles came out wrong";
   return {};
 }
 

@@ -207,3 +207,16 @@ def test_amx_tf32_product_matches_the_model_bit_for_bit():
     for k in range(0, 200, 16):
         want = tmmultf32ps(want, a[:, k : k + 16], b[k : k + 16])
     np.testing.assert_array_equal(got.numpy(), want)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_amx_int8_gives_the_bits_of_the_vector_kernel(format):
+    draw = random.Random(format)
+    for _ in range(12):
+        m, n, k = draw.randint(1, 70), draw.randint(1, 200), draw.randint(1, 2600)
+        stored, x = Stored.of(torch.randn(n, k), format), torch.randn(m, k).to(draw.choice(DTYPES))
+        bias, results = torch.randn(n), []
+        for route in ("amx_int8", "int8"):
+            with threads(draw.randint(1, 3)), on_route(route):
+                results.append(stored.linear(x, bias, activation="relu"))
+        assert torch.equal(*results)

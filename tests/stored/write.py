@@ -26,14 +26,14 @@ class Program(nn.ModuleDict):
     forward = run
 
 
-def layers():
+def layers(width):
     """`up` is too narrow for fp16 panels, so it is stored row-major."""
     parts = {
-        "embedding": nn.Embedding(64, 64),
-        "attention": nn.MultiheadAttention(64, 2),
-        "up": nn.Linear(64, 80),
-        "down": Conv1D(64, 80),
-        "head": nn.Linear(64, 64, bias=False),
+        "embedding": nn.Embedding(64, width),
+        "attention": nn.MultiheadAttention(width, 2),
+        "up": nn.Linear(width, width + 16),
+        "down": Conv1D(width, width + 16),
+        "head": nn.Linear(width, 64, bias=False),
     }
     parts["head"].weight = parts["embedding"].weight
     parts["up"].weight.data[:, 3] /= 64  # calls for a balance
@@ -51,7 +51,10 @@ def saved_program(program):
 
 def write(name):
     torch.manual_seed(0)
-    model = torch_gemm.convert(nn.ModuleDict(layers()).eval(), weight_dtype=getattr(torch, name))
+    width = 96 if name == "int4" else 64  # the least at which it gains
+    model = torch_gemm.convert(
+        nn.ModuleDict(layers(width)).eval(), weight_dtype=getattr(torch, name)
+    )
     tokens = torch.arange(0, 64, 9)
     program = torch.export.export(Program(model).eval(), (tokens,))
     contents = {

@@ -17,7 +17,7 @@ from .timing import race
 from .workloads import Case, Workload
 
 STOCK = "stock PyTorch"
-FORMATS = {"default (highest)": torch.float16, "int16 (high)": torch.int16}
+FORMATS = {name: getattr(torch, name) for name in ("float16", "int16", "int8", "int4")}
 
 
 @dataclass

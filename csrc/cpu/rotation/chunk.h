@@ -7,9 +7,8 @@
 namespace fastgemm::cpu {
 
 constexpr int64_t kRotationBlock = 256;
-constexpr int64_t kLongestChunk =
-    2048;                           // far below the 65,000 at which an int32 sum could overflow
-constexpr int64_t kChunkUnit = 16;  // a chunk is padded with zeros to a multiple of this
+constexpr int64_t kLongestChunk = 2048;  // an int32 sum could overflow only from 65,000
+constexpr int64_t kChunkUnit = 16;       // a chunk is padded with zeros to a multiple of this
 
 // The length of every chunk but the last.
 constexpr int64_t chunk_length(int64_t k) {
