@@ -74,3 +74,8 @@ class Products(TorchDispatchMode):
 
 def is_compressed(model):
     return all(row.bytes_after != row.bytes_before for row in torch_gemm.summary(model).rows)
+
+
+def rounding_inputs(weight_dtype):
+    """The format whose error is that of a product with the stored values: int8, or none."""
+    return torch.int8 if weight_dtype in (torch.int8, torch.int4) else None

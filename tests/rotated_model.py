@@ -88,3 +88,12 @@ class Parts(NamedTuple):
             most += step / 2 * abs(chunk).sum(1)
             variance += step**2 / 12 * (chunk**2).sum(1)
         return torch.from_numpy(most), torch.from_numpy(variance**0.5)
+
+
+def assert_contract(got, x, stored, bias=0, deviations=6):
+    parts = Parts.of(stored)
+    weight, (most, deviation) = parts.matrix(stored.k), parts.errors(x)
+    want = x.double() @ weight.T + bias
+    allowed = torch.minimum(most, deviations * deviation)
+    allowed += torch.finfo(got.dtype).eps * (want.abs() + allowed) + 1e-2 * deviation
+    assert ((got - want).abs() <= allowed).all()

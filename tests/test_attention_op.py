@@ -15,8 +15,8 @@ def check(query, key, value, mask=None, causal=False):
     wide = [t.double() for t in (query, key, value)]
     wide.append(mask if mask is None or mask.dtype == torch.bool else mask.double())
     want = F.scaled_dot_product_attention(*wide, is_causal=causal, scale=0.3, enable_gqa=True)
-    rtol = 1e-5 + torch.finfo(query.dtype).eps
-    torch.testing.assert_close(got.double(), want, rtol=rtol, atol=1e-5, equal_nan=True)
+    allowed = 1e-5 + torch.finfo(query.dtype).eps  # bf16 products round the softmax too
+    torch.testing.assert_close(got.double(), want, rtol=allowed, atol=allowed, equal_nan=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -17,7 +17,7 @@ def test_to_the_gpu_and_back(weight_dtype):
     want, before = model(tokens), torch_gemm.summary(model)
     model.cuda()
     assert model.head.weight is model.embedding.weight
-    assert all(row.format != "int16" for row in torch_gemm.summary(model).rows)
+    assert all(not row.format.startswith("int") for row in torch_gemm.summary(model).rows)
     assert_near(model(tokens.cuda()).cpu(), want, weight_dtype)
     assert torch_gemm.summary(model.cpu()) == before
     assert_near(model(tokens), want, weight_dtype)

@@ -86,7 +86,7 @@ def test_gradients(own_kernels):
 
 def test_a_stored_weight_is_refused():
     stored = torch.zeros(64, dtype=torch.int16, device=DEVICE)
-    with pytest.raises(RuntimeError, match="a stored weight is a CPU format"):
+    with pytest.raises(RuntimeError, match="not a weight format that a GPU can use"):
         ops.linear_stored(randn(2, 8), stored, "int16", 8, 8)
 
 
@@ -212,7 +212,7 @@ def test_a_cuda_graph_replays_on_new_data(m):
 def test_a_converted_layer_runs_on_the_weight_that_it_reports(weight_dtype):
     layer = torch_gemm.FastLinear.from_linear(torch.nn.Linear(512, 96), weight_dtype=weight_dtype)
     layer, x = layer.to(DEVICE), randn(16, 512).requires_grad_()
-    weight, precision = layer.weight.detach().double(), layer.precision
+    weight, precision = layer.weight.detach().double(), torch_gemm.summary(layer).rows[0].precision
     got = layer(x)
     got.backward(got)
     assert_product(got, x, weight.T, c=layer.bias, precision=precision)

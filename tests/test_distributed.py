@@ -9,7 +9,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from model_helpers import FROZEN, is_compressed
+from model_helpers import FROZEN, assert_near, is_compressed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -78,8 +78,11 @@ def half_of(x):
     return x.chunk(WORLD)[dist.get_rank()]
 
 
+TOLERANCES = {torch.bfloat16: 1e-2, torch.int8: 2e-2, torch.int4: 0.2}
+
+
 def assert_runs_as_stock(model, weight_dtype):
-    tolerance = 1e-2 if weight_dtype == torch.bfloat16 else 1e-3
+    tolerance = TOLERANCES.get(weight_dtype, 1e-3)
     stock, x = mlp(nn.Linear).double(), torch.randn(2, 3, 128, requires_grad=True)
     want = stock(x.double())
     with torch.no_grad():
@@ -148,12 +151,12 @@ def converting_after_tensor_parallelism_compresses_each_shard(mesh):
         convert(model, weight_dtype=weight_dtype)
         for layer in (model[0], model[2]):
             assert isinstance(layer.weight.to_local(), FrozenWeight)
-            assert layer.weight.to_local().stored.dtype == weight_dtype
         assert_runs_as_stock(model, weight_dtype)
         summary = torch_gemm.summary(model)
+        assert getattr(torch, summary.rows[0].format) == weight_dtype
         assert summary.bytes_after < 0.6 * summary.bytes_before
         saved = whole(model.state_dict()["0.weight"])
-        torch.testing.assert_close(saved, mlp(nn.Linear)[0].weight, rtol=0, atol=1e-3)
+        assert_near(saved, mlp(nn.Linear)[0].weight, weight_dtype)
         torch_gemm.revert(model)
         assert type(model[0].weight.to_local()) is torch.Tensor
         assert model[0].weight.requires_grad

@@ -65,7 +65,7 @@ def recomputed(layer, x):
 def test_gradients(weight_dtype, leading, use):
     ours, stock = pair(weight_dtype)
     x = torch.randn(*leading, 200, requires_grad=True)
-    tolerance = 2e-3 if weight_dtype == torch.int16 else 1e-5
+    tolerance = {torch.int16: 2e-3, torch.int8: 4e-2, torch.int4: 4e-2}.get(weight_dtype, 1e-5)
     wanted = use(stock, x.detach().double().requires_grad_())
     for got, want in zip(use(ours, x), wanted, strict=True):
         allowed = tolerance * want.abs().max().item() if want.numel() else 0

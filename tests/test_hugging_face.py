@@ -55,12 +55,13 @@ def test_every_product_is_ours_and_the_head_stays_tied(build, weight_dtype):
     model.tie_weights()
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     assert torch_gemm.summary(model) == before
-    assert (before.served_share, {row.reason for row in before.rows}) == (1, {""})
+    assert before.served_share == 1
+    assert {row.reason for row in before.rows} <= {"", "an output head takes int8"}
     with Products() as products:
         got = logits(model)
     assert (len(products.ours), products.aten) == (len(before.rows), [])
     assert_near(got, logits(stock), weight_dtype)
-    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), got)
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
     assert str(torch_gemm.revert(model)) == str(stock)
 
 
@@ -93,7 +94,9 @@ def test_compile(build, weight_dtype):
     model = converted_copy(build(), weight_dtype)
     torch.compiler.reset()
     assert_near(
-        logits(torch.compile(model, backend="aot_eager", fullgraph=True)), logits(model), None
+        logits(torch.compile(model, backend="aot_eager", fullgraph=True)),
+        logits(model),
+        weight_dtype,
     )
 
 

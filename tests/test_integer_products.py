@@ -7,22 +7,13 @@ import pytest
 import torch
 from model_helpers import relative_error
 from reference import DTYPES, LAYOUTS, Stored, assert_product, laid_out, on_route, ops, threads
-from rotated_model import Parts, rotated
+from rotated_model import Parts, assert_contract, rotated
 from torch import nn
 
 import torch_gemm
 
 formats = pytest.mark.parametrize("format", ["int8", "int4"])
 WEIGHT_ERROR = {"int8": 8e-3, "int4": 8.5e-2}
-
-
-def assert_contract(got, x, stored, bias=0, deviations=6):
-    parts = Parts.of(stored)
-    weight, (most, deviation) = parts.matrix(stored.k), parts.errors(x)
-    want = x.double() @ weight.T + bias
-    allowed = torch.minimum(most, deviations * deviation)
-    allowed += torch.finfo(got.dtype).eps * (want.abs() + allowed) + 1e-2 * deviation
-    assert ((got - want).abs() <= allowed).all()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from model_helpers import (
     FROZEN,
+    ERROR,
     Products,
     TiedModel,
     all_formats,
@@ -20,8 +21,10 @@ from model_helpers import (
     fast_layer,
     frozen_formats,
     is_compressed,
+    rounding_inputs,
 )
-from reference import assert_product
+from reference import Stored, assert_product
+from rotated_model import assert_contract
 from torch import nn
 
 import torch_gemm
@@ -34,8 +37,13 @@ def assert_computes(layer, x):
     got = layer(x)
     assert got.shape == (*x.shape[:-1], layer.out_features)
     assert got.dtype == x.dtype
-    precision = torch_gemm.summary(layer).rows[0].precision
-    assert_product(got, x, layer.weight.clone().t(), c=layer.bias, precision=precision)
+    row = torch_gemm.summary(layer).rows[0]
+    if row.precision == "int8":
+        stored = Stored(layer.weight.stored, row.format, *row.shape)
+        rows = (t.detach().resolve_neg().reshape(-1, t.shape[-1]) for t in (got, x))
+        assert_contract(*rows, stored, 0 if layer.bias is None else layer.bias.detach())
+    else:
+        assert_product(got, x, layer.weight.clone().t(), c=layer.bias, precision=row.precision)
 
 
 @all_formats
@@ -145,7 +153,7 @@ def test_autocast_gives_the_dtypes_of_linear(weight_dtype, dtype):
         y.sum().backward()
         results.append((y, x.grad, layer.bias.grad))
     for got, want in zip(*results, strict=True):
-        assert_near(got, want, torch.bfloat16)
+        assert_near(got, want, max(weight_dtype, torch.bfloat16, key=ERROR.get))
 
 
 @all_formats
@@ -224,23 +232,24 @@ def double_the_weights(layers):
     torch.set_num_threads(1)
     for layer in layers:
         layer.weight.data.mul_(2)
-        assert_computes(layer, torch.randn(3, 96))
+        assert_computes(layer, torch.randn(3, 256))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_share_memory(method):
-    layers = [fast_layer(dtype, bias=False).share_memory() for dtype in (*FROZEN, None)]
+    dtypes = (*FROZEN, None)
+    layers = [fast_layer(dtype, 256, 64, bias=False).share_memory() for dtype in dtypes]
     assert all(layer.weight.is_shared() for layer in layers)
-    x = torch.randn(3, 96)
+    x = torch.randn(3, 256)
     before = [layer(x) for layer in layers]
     context = torch.multiprocessing.get_context(method)
     worker = context.Process(target=double_the_weights, args=(layers,))
     worker.start()
     worker.join()
     assert worker.exitcode == 0
-    for layer, result in zip(layers, before, strict=True):
-        assert_near(layer(x), 2 * result, torch.int16)
+    for layer, result, dtype in zip(layers, before, dtypes, strict=True):
+        assert_near(layer(x), 2 * result, rounding_inputs(dtype) or torch.int16)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -281,7 +290,7 @@ def test_a_view_can_be_a_layers_weight(weight_dtype):
         layer.weight = nn.Parameter(view(layer.weight), requires_grad=False)
         x = torch.randn(3, 64)
         for each in (layer, copy.deepcopy(layer)):
-            assert_near(each(x), x @ layer.weight.clone().t(), None)
+            assert_near(each(x), x @ layer.weight.clone().t(), rounding_inputs(weight_dtype))
 
 
 @all_formats
@@ -326,7 +335,7 @@ def test_bad_arguments():
 precision must be 'highest' or 'high', not 'medium'
 from_linear needs an nn.Linear, not Conv1d
 This layer cannot become a FastLinear: has its own forward.
-weight_dtype must be torch.float16, torch.bfloat16, torch.int16 or None, not torch.int32
+weight_dtype must be torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.int4 or None, not torch.int32
 convert needs a torch.nn.Module, not dict
 fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",
     )

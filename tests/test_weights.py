@@ -52,7 +52,7 @@ def test_the_rule_picks_a_format_and_says_why():
     }
     lines = []
     for name, values in cases.items():
-        for weight_dtype in FROZEN:
+        for weight_dtype in FROZEN[:-1]:  # these are too small for int4
             layer = converted(values, weight_dtype)
             row = torch_gemm.summary(layer).rows[0]
             assert row.served
@@ -65,36 +65,47 @@ def test_the_rule_picks_a_format_and_says_why():
 ordinary, torch.float16: float16
 ordinary, torch.bfloat16: bfloat16
 ordinary, torch.int16: int16
+ordinary, torch.int8: int8
 zeros, torch.float16: float16
 zeros, torch.bfloat16: bfloat16
 zeros, torch.int16: int16
+zeros, torch.int8: int8
 one 1e5, torch.float16: float32 too large for float16
 one 1e5, torch.bfloat16: bfloat16
 one 1e5, torch.int16: float32 int16 would change a row or column by 8.6e-02 of its norm; too large for float16
+one 1e5, torch.int8: float32 int8 would change a row or column by 6.6e-01 of its norm; int16 would change a row or column by 8.6e-02 of its norm; too large for float16
 all 1e-7, torch.float16: float32 float16 would change a row or column by 2.3e-01 of its norm
 all 1e-7, torch.bfloat16: bfloat16
 all 1e-7, torch.int16: int16
+all 1e-7, torch.int8: int8
 a row of 1e-7, torch.float16: float32 float16 would change a row or column by 1.9e-01 of its norm
 a row of 1e-7, torch.bfloat16: bfloat16
 a row of 1e-7, torch.int16: int16
+a row of 1e-7, torch.int8: int8
 a column of 1e-7, torch.float16: float32 float16 would change a row or column by 1.9e-01 of its norm
 a column of 1e-7, torch.bfloat16: bfloat16
 a column of 1e-7, torch.int16: int16
+a column of 1e-7, torch.int8: int8
 all 1e25, torch.float16: float32 too large for float16
 all 1e25, torch.bfloat16: bfloat16
 all 1e25, torch.int16: int16
+all 1e25, torch.int8: int8
 all 1e-25, torch.float16: float32 float16 would change a row or column by 1.0e+00 of its norm
 all 1e-25, torch.bfloat16: bfloat16
 all 1e-25, torch.int16: int16
+all 1e-25, torch.int8: int8
 all 1e-42, torch.float16: float32 float16 would change a row or column by 1.0e+00 of its norm
 all 1e-42, torch.bfloat16: float32 bfloat16 would change a row or column by 1.0e+00 of its norm
 all 1e-42, torch.int16: float32 int16 would change a row or column by 1.0e+00 of its norm; float16 would change a row or column by 1.0e+00 of its norm
+all 1e-42, torch.int8: int8
 infinity, torch.float16: float32 not finite, so the error of float16 is unknown
 infinity, torch.bfloat16: float32 not finite, so the error of bfloat16 is unknown
 infinity, torch.int16: float32 not finite, so the error of int16 is unknown; not finite, so the error of float16 is unknown
+infinity, torch.int8: float32 not finite, so the error of int8 is unknown; not finite, so the error of int16 is unknown; not finite, so the error of float16 is unknown
 two rows, torch.float16: float16
 two rows, torch.bfloat16: bfloat16
-two rows, torch.int16: float16 too small to gain from int16""",
+two rows, torch.int16: float16 too small to gain from int16
+two rows, torch.int8: float16 too small to gain from int8; too small to gain from int16""",
     )
 
 

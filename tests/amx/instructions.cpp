@@ -21,7 +21,7 @@ void multiply(void* c, const void* a, const void* b) {
 extern "C" {
 
 void tf32_product(void* c, const void* a, const void* b) {
-  const TileScope scope;
+  const AmxScope scope;
   multiply<Tf32Product>(c, a, b);
 }
 

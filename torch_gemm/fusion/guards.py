@@ -20,6 +20,12 @@ _TRUSTED |= {"_contextvars"}
 _one_at_a_time = threading.Lock()
 
 
+def _overridden(owner: object, name: str) -> list[type]:
+    """The base classes whose definitions of `name` a class hides, and may still call."""
+    bases = owner.__mro__ if isinstance(owner, type) else ()
+    return [base for base in bases if name in vars(base)][1:]
+
+
 class Guards:
     """Never holds the module itself, which the table of programs must be able to let go of."""
 
@@ -36,8 +42,9 @@ class Guards:
 
     def add(self, attributes: Iterable[tuple[object, str]]) -> None:
         for owner, name in attributes:
-            if getattr(owner, name, self) is getattr(owner, name, None):  # no bound method, say
-                self._attributes[id(owner), name] = owner
+            for each in (owner, *_overridden(owner, name)):
+                if getattr(each, name, self) is getattr(each, name, None):  # no bound method, say
+                    self._attributes[id(each), name] = each
         self._owners = list(self._attributes.values())
         self._names = [name for _, name in self._attributes]
         self._values = list(map(getattr, self._owners, self._names))

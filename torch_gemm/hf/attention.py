@@ -103,9 +103,10 @@ def install() -> None:
     @functools.wraps(stock)
     def attention(module: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         serves = isinstance(module, Fused) and not (is_traced() or any_autocast_enabled())
-        if serves and query.is_cpu and query.dtype in FLOATING and not query.requires_grad:  # noqa: SIM102
-            if F.scaled_dot_product_attention is _STOCK_KERNEL and not kwargs.get("dropout"):
-                return ours(_ungrouped(module), query, *args, **kwargs)
+        suits = query.is_cpu and query.dtype in FLOATING and not query.requires_grad
+        is_plain = F.scaled_dot_product_attention is _STOCK_KERNEL and not kwargs.get("dropout")
+        if serves and suits and is_plain:
+            return ours(_ungrouped(module), query, *args, **kwargs)
         return stock(module, query, *args, **kwargs)
 
     AttentionInterface.register("sdpa", attention)
