@@ -27,25 +27,25 @@ from transformers.models.auto import modeling_auto
 
 import torch_gemm
 
-SIZES = {
+DEPTH = {r"(num_|n_)?(\w+_)?(hidden_)?layers|n_layer|depth": 2}
+SIZES = DEPTH | {
     r"(\w+_)?(hidden_size|d_model|n_embd|embed_dim|hidden_dim|model_dim)|dim|emb_dim": 64,
     r"(\w+_)?(intermediate_size|ffn_dim|d_ff|d_inner|ffn_hidden_size)": 128,
-    r"(num_|n_)?(\w+_)?(hidden_)?layers|n_layer|depth": 2,
     r"(num_|n_)?(\w+_)?(attention_heads|key_value_heads)|(num|n)_heads?": 4,
     r"head_dim|d_kv|d_head|(kv|q)_lora_rank": 16,
     r"(num|n)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok": 2,
     r"sliding_window": 8,
 }
-MOST_PARAMETERS = 60e6
+MOST_PARAMETERS = 150e6
 TOKENS = torch.arange(24).view(2, 12) * 3 + 5
 
 
-def shrink(config):
+def shrink(config, sizes):
     for name, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            shrink(value)
-        for pattern, size in SIZES.items():
+            shrink(value, sizes)
+        for pattern, size in sizes.items():
             if type(value) is int and value > size and re.fullmatch(pattern, name):
                 vars(config)[name] = size
     for name in ("layer_types", "mlp_layer_types"):
@@ -53,9 +53,9 @@ def shrink(config):
             vars(config)[name] = [kinds[0], kinds[-1]]
 
 
-def build(model_type):
+def build(model_type, shrunken):
     config = transformers.AutoConfig.for_model(model_type)
-    shrink(config)
+    shrink(config, shrunken)
     is_causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     with torch.device("meta"):
@@ -76,10 +76,10 @@ def inputs_for(model):
         "input_ids": {"input_ids": TOKENS, "attention_mask": (TOKENS > 9).long()},
         "pixel_values": {"pixel_values": torch.randn(1, 3, *sides)},
         "input_values": {"input_values": torch.randn(1, 4000)},
-        "input_features": {"input_features": torch.randn(1, 80, 3000)},
+        "input_features": {"input_features": torch.randn(1, getattr(config, "num_mel_bins", 80), 3000)},
     }
     inputs = known[model.main_input_name]
-    if "text_config" in vars(model.config) and not model.can_generate():
+    if hasattr(model, "logit_scale"):  # of the CLIP kind
         inputs = known["input_ids"] | known["pixel_values"]
     return inputs | ({"decoder_input_ids": TOKENS[:, :4]} if "decoder_input_ids" in takes else {})
 
@@ -101,16 +101,20 @@ def distance(got, want):
 
 @torch.no_grad()
 def check(model_type):
-    signal.alarm(30)
+    signal.alarm(60)
     resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    try:
-        model = build(model_type)
-        inputs = inputs_for(model)
-        assert outputs(model, inputs, False)
-    except Exception as error:
-        return "skipped", type(error).__name__
+    for sizes in (SIZES, DEPTH):
+        try:
+            model = build(model_type, sizes)
+            inputs = inputs_for(model)
+            assert outputs(model, inputs, False)
+            break
+        except Exception as error:
+            reason = repr(error)[:100]
+    else:
+        return "skipped", reason
     try:
         generates = bool(outputs(model, inputs, True))
     except Exception:

@@ -339,3 +339,15 @@ weight_dtype must be torch.float16, torch.bfloat16, torch.int16, torch.int8, tor
 convert needs a torch.nn.Module, not dict
 fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",
     )
+
+
+@frozen_formats
+@pytest.mark.parametrize("converted_inside", [False, True])
+def test_from_linear_takes_a_layer_made_in_inference_mode(weight_dtype, converted_inside):
+    with torch.inference_mode():
+        stock = nn.Linear(96, 61)
+    with torch.inference_mode(converted_inside):
+        layer = FastLinear.from_linear(stock, weight_dtype=weight_dtype)
+    assert is_compressed(layer) and not is_compressed(stock)
+    with torch.no_grad():
+        assert_computes(layer, torch.randn(3, 96))

@@ -58,17 +58,16 @@ def compress(
 def compressed_copy(
     weight: nn.Parameter, weight_dtype: torch.dtype | None, transposed: bool, hints: Hints
 ) -> tuple[nn.Parameter, str]:
-    """What `compress` would make of it, as a new parameter unless that is no change, and say."""
+    """What `compress` would make of it and say. It is a new parameter, unless nothing changes."""
     if weight_dtype == format_of(weight).weight_dtype or local_shard(weight) is not weight:
         return weight, ""
-    with torch.inference_mode(False):
+    with torch.inference_mode(weight.is_inference()):
         values = weight.detach().clone() if isinstance(weight, FrozenWeight) else weight.detach()
         copy = nn.Parameter(values, weight.requires_grad)
     vars(copy).update(user_marks(weight))
     note = compress(copy, weight_dtype, transposed, hints)
-    return copy if isinstance(copy, FrozenWeight) or isinstance(
-        weight, FrozenWeight
-    ) else weight, note
+    changed = isinstance(copy, FrozenWeight) or isinstance(weight, FrozenWeight)
+    return copy if changed else weight, note
 
 
 def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: Hints) -> Encoded:
