@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="google-bert/bert-base-uncased")
     options = parse_options(parser)
     model = HiddenStates(pretrained_workload(options.model, torch.float32).model).eval()
-    converted = converted_copies(model)
+    converted = converted_copies(model, ["float16", "int16"])
     records = []
     for size in SIZES:
         progress(f"Compiling for {size[0]}x{size[1]} tokens")

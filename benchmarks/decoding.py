@@ -50,10 +50,8 @@ def measure(name: str, width: str, contexts: list[int], folder: Path) -> Record:
     weight_dtype, kind = WIDTHS[width]
     ours = torch_gemm.convert(random_llama(name, torch.bfloat16), weight_dtype=weight_dtype)
     write_gguf(name, kind, folder / "model.gguf")
-    theirs, tokens = (
-        LlamaCpp(folder / "model.gguf"),
-        torch.randint(9, 9999, (max(*contexts, PROMPT),)).tolist(),
-    )
+    theirs = LlamaCpp(folder / "model.gguf")
+    tokens = torch.randint(9, 9999, (max(*contexts, PROMPT),)).tolist()
 
     def rates(
         count: int, our_call: Callable[[], object], their_call: Callable[[], object]

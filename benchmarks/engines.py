@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO, in fp32, where they are installed."""
+"""ONNX Runtime and OpenVINO, where they are installed. Unless told otherwise they keep to fp32."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _onnx_runtime(model: bytes, shape: Sequence[int]) -> Engine:
+def onnx_runtime_engine(model: bytes, shape: Sequence[int]) -> Engine:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -27,20 +27,25 @@ def _onnx_runtime(model: bytes, shape: Sequence[int]) -> Engine:
     return lambda x: session.run(None, {name: x})[-1]
 
 
-def _openvino(model: bytes, shape: Sequence[int]) -> Engine:
+def openvino_engine(
+    model: bytes, shape: Sequence[int], fp32: bool = True, prepare: Callable = lambda graph: graph
+) -> Engine:
     import openvino
 
-    core = openvino.Core()
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    core, config = openvino.Core(), {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    config |= {"INFERENCE_PRECISION_HINT": "f32"} if fp32 else {}
     graph = core.read_model(model)
     graph.reshape(list(shape))
-    request = core.compile_model(graph, "CPU", config).create_infer_request()
+    request = core.compile_model(prepare(graph), "CPU", config).create_infer_request()
     return lambda x: list(request.infer([x], share_inputs=True, share_outputs=True).values())[-1]
 
 
 def installed_engines() -> dict[str, Callable[[bytes, Sequence[int]], Engine]]:
     """Each loads a serialized ONNX model, for an input of exactly that shape."""
-    known = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvino", _openvino)}
+    known = {
+        "ONNX Runtime": ("onnxruntime", onnx_runtime_engine),
+        "OpenVINO": ("openvino", openvino_engine),
+    }
     return {
         name: load
         for name, (package, load) in known.items()

@@ -76,10 +76,11 @@ def limit_shares(records: list[Record], name: str, bits: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--without", nargs="*", default=[], metavar="PEER")
+    parser.add_argument("--layers", type=int, default=len(LAYERS), help="draws only so many")
     options = parse_options(parser)
     draw, probes = random.Random(options.seed), limit_probes()
     records = []
-    for index, (n, k) in enumerate(LAYERS):
+    for index, (n, k) in enumerate(sorted(draw.sample(LAYERS, options.layers))):
         batches = [draw.randint(*bounds) for bounds in BATCHES]
         # Layers under 1M weights belong to models that fit in the cache.
         warm = batches if n * k < 1e6 else batches[1 + index % 2 :: 2] if n * k < 1e7 else []

@@ -76,7 +76,9 @@ def inputs_for(model):
         "input_ids": {"input_ids": TOKENS, "attention_mask": (TOKENS > 9).long()},
         "pixel_values": {"pixel_values": torch.randn(1, 3, *sides)},
         "input_values": {"input_values": torch.randn(1, 4000)},
-        "input_features": {"input_features": torch.randn(1, getattr(config, "num_mel_bins", 80), 3000)},
+        "input_features": {
+            "input_features": torch.randn(1, getattr(config, "num_mel_bins", 80), 3000)
+        },
     }
     inputs = known[model.main_input_name]
     if hasattr(model, "logit_scale"):  # of the CLIP kind

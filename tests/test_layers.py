@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from model_helpers import (
-    FROZEN,
     ERROR,
+    FROZEN,
     Products,
     TiedModel,
     all_formats,
@@ -337,7 +337,7 @@ from_linear needs an nn.Linear, not Conv1d
 This layer cannot become a FastLinear: has its own forward.
 weight_dtype must be torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.int4 or None, not torch.int32
 convert needs a torch.nn.Module, not dict
-fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",
+fastgemm.linear: x of shape [2, 5] does not fit a weight of shape [61, 96]""",  # noqa: E501
     )
 
 

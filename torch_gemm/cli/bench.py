@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,7 @@ from .timing import race
 from .workloads import Case, Workload
 
 STOCK = "stock PyTorch"
-FORMATS = {name: getattr(torch, name) for name in ("float16", "int16", "int8", "int4")}
+FORMATS = "float16", "int16", "int8", "int4"
 
 
 @dataclass
@@ -35,10 +35,10 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return float(torch.dist(got.float(), want.float()) / want.float().norm())
 
 
-def converted_copies(model: nn.Module) -> dict[str, nn.Module]:
+def converted_copies(model: nn.Module, formats: Sequence[str] = FORMATS) -> dict[str, nn.Module]:
     return {
-        name: torch_gemm.convert(copy.deepcopy(model), weight_dtype=weight_dtype)
-        for name, weight_dtype in FORMATS.items()
+        name: torch_gemm.convert(copy.deepcopy(model), weight_dtype=getattr(torch, name))
+        for name in formats
     }
 
 

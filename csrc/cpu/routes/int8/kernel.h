@@ -53,10 +53,10 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
           // With several passes over a panel, fewer lines a step are enough to bring in the next.
           constexpr int kLines = (vectors() * kLanes + 15) / 16;
           constexpr bool kIsUsual = 2 * kRows > kOuterRows && vectors() == kMost && kLines == 4;
-          const int64_t step = this->ahead_.step;
-          const auto kernel = step <= 72 ? byte_tile < kRows, vectors(), kIsUsual ? 1 : kLines,
-                     Words > : step <= 136 ? byte_tile < kRows, vectors(), kIsUsual ? 2 : kLines,
-                     Words >               : byte_tile<kRows, vectors(), kLines, Words>;
+          constexpr int kFew = kIsUsual ? 1 : kLines, kSome = kIsUsual ? 2 : kLines;
+          auto* kernel = &byte_tile<kRows, vectors(), kLines, Words>;
+          if (this->ahead_.step <= 136) kernel = &byte_tile<kRows, vectors(), kSome, Words>;
+          if (this->ahead_.step <= 72) kernel = &byte_tile<kRows, vectors(), kFew, Words>;
           kernel(this->a_.words(row), this->record_.from(col), this->sums_[0] + col, this->ahead_);
         });
       }

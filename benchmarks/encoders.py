@@ -1,0 +1,95 @@
+"""Text encoders in eager mode, beside OpenVINO and ONNX Runtime in fp32, bf16 and int8."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from torch_gemm.cli.bench import converted_copies, progress, relative_error
+from torch_gemm.cli.timing import race
+from torch_gemm.cli.workloads import pretrained_workload
+
+from .compiled import HiddenStates
+from .engines import onnx_runtime_engine, openvino_engine
+from .report import Record, parse_options, write_report
+from .samples import tokens
+
+MODELS = ["google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"]
+SIZES = [(1, 16), (1, 128), (32, 128)]
+
+
+def dynamically_quantized(exported: bytes) -> bytes:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load_from_string(exported)
+    model.graph.ClearField("value_info")  # the exporter's shapes contradict the quantizer's
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        quantize_dynamic(model, path, ["MatMul"], per_channel=True)
+        return path.read_bytes()
+
+
+def engines(model: nn.Module, ids: Tensor, seen: Tensor) -> dict[str, Callable[[], object]]:
+    """Each is built for this one input size. NNCF calibrates on `seen`."""
+    os.environ["NNCF_CI"] = "1"  # no telemetry
+    import nncf
+
+    exported = torch.onnx.export(model, (ids,), verbose=False).model_proto.SerializeToString()
+    data = nncf.Dataset([batch.numpy() for batch in seen.split(len(ids))])
+    quantize = partial(
+        nncf.quantize, calibration_dataset=data, model_type=nncf.ModelType.TRANSFORMER
+    )
+    loaded = {
+        "OpenVINO, fp32": openvino_engine(exported, ids.shape),
+        "OpenVINO as it comes": openvino_engine(exported, ids.shape, fp32=False),
+        "OpenVINO, static int8": openvino_engine(exported, ids.shape, False, quantize),
+        "ONNX Runtime, int8": onnx_runtime_engine(dynamically_quantized(exported), ids.shape),
+    }
+    return {name: partial(engine, ids.numpy()) for name, engine in loaded.items()}
+
+
+def measure(name: str) -> list[Record]:
+    model = HiddenStates(pretrained_workload(name, torch.float32).model).eval()
+    converted, records = converted_copies(model, ["float16", "int16", "int8"]), []
+    for size in SIZES:
+        progress(f"{name}, {size[0]}x{size[1]} tokens")
+        ids, seen = tokens(name, "test", *size), tokens(name, "calibration", 32, size[1])
+        calls = {f"ours, {format}": partial(fast, ids) for format, fast in converted.items()}
+        calls |= engines(model, ids, seen)
+        want = model(ids)
+        errors = {key: relative_error(torch.as_tensor(call()), want) for key, call in calls.items()}
+        seconds = race(calls, rounds=5, seconds=3)
+        records.append({"model": name, "size": size, "seconds": seconds, "errors": errors})
+    return records
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    options = parse_options(parser)
+    results, tables = {name: measure(name) for name in options.models}, []
+    for name, records in results.items():
+        header = [
+            name.split("/")[-1],
+            *(f"{batch}x{length}, ms" for batch, length in SIZES),
+            "error",
+        ]
+        rows = [
+            [rival, *(f"{r['seconds'][rival] * 1e3:.1f}" for r in records), f"{error:.1e}"]
+            for rival, error in records[-1]["errors"].items()
+        ]
+        tables.append((header, rows))
+    write_report(
+        options.output, "encoders", [r for each in results.values() for r in each], *tables
+    )
+
+
+if __name__ == "__main__":
+    main()
