@@ -1,4 +1,4 @@
-"""Trains LoRA adapters over frozen fp16 weights and merges them. Usage: python lora.py [MODEL]"""
+"""Trains LoRA adapters over compressed weights and merges them. Usage: python lora.py [MODEL]"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Faster Linear layers for PyTorch, in half the memory."""
+"""Faster Linear layers for PyTorch, in a fraction of the memory."""
 
 import torch
 

@@ -4,8 +4,7 @@
 //   offer(query, plan, accept)  calls accept(plan) for each way in which the route applies, and
 //                               keeps the shape's order of summation
 //   block(job, plan)            sets KC, the panel's width and the chain, and returns Limits.
-//   Blocks
-//                               suit an L2 of 512 KiB or more
+//                               Blocks suit an L2 of 512 KiB or more
 //   cost(costs)                 returns the Work of one task
 #pragma once
 
