@@ -58,6 +58,17 @@ def test_an_exported_program_runs(file):
             assert_same_output(form.module()(saved["tokens"]), saved)
 
 
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.safetensors")), ids=lambda file: file.stem)
+def test_a_saved_model_loads(file):
+    pytest.importorskip("transformers")
+    from stored.write import layers, run
+
+    saved = torch.load(file.with_suffix(".pt"), weights_only=False)
+    model = nn.ModuleDict(layers(saved["model"]["embedding"].embedding_dim)).eval()
+    assert torch_gemm.summary(torch_gemm.load(model, file)) == torch_gemm.summary(saved["model"])
+    assert torch.equal(run(model, saved["tokens"]), run(saved["model"], saved["tokens"]))
+
+
 def test_a_pickle_of_the_first_release_opens():
     """The file holds {"model": a converted model, "x": an input, "y": the stock model's output}."""
     saved = torch.load(FOLDER / "0.1.0-mixed.pt", weights_only=False)

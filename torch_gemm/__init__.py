@@ -4,6 +4,7 @@ import torch
 
 from .conversion.convert import convert, revert
 from .conversion.summary import Summary, summary
+from .files.model import load, save
 from .nn.kinds import restore_layer
 from .nn.linear import FastLinear
 from .ops.addmm import addmm
@@ -20,8 +21,10 @@ __all__ = [
     "bmm",
     "convert",
     "linear",
+    "load",
     "mm",
     "revert",
+    "save",
     "summary",
 ]
 

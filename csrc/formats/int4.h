@@ -86,8 +86,7 @@ struct Int4Codec {
   }
 
  private:
-  // Of the 8 levels whose nibbles have this parity: the squared distance to the nearest, and its
-  // nibble.
+  // Among the 8 nibbles of this parity: the squared distance to the nearest level, and its nibble.
   static FASTGEMM_INLINE std::pair<Vec, Ints> nearest(Vec value, int parity) {
     Ints best = Ints{} + 0x7fffffff;
     FASTGEMM_UNROLL for (int i = 0; i < 8; ++i) {

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -196,6 +197,26 @@ bool check_product(const cpu::Machine& machine, const cpu::Threads& threads) {
   return false;
 }
 
+// Any bytes at all, as a damaged file might hold, are read without a bad access.
+bool check_damaged_weight(const cpu::Machine& machine, const cpu::Threads& threads) {
+  Problem problem;
+  problem.m = draw_size(5), problem.n = draw_size(7), problem.k = draw_size(11);
+  const RandomMatrix a(problem.m, problem.k, Dtype::f32), out(problem.m, problem.n, Dtype::f32);
+  problem.a = a.view, problem.out = out.view;
+  problem.precision = draw(0, 1) ? Precision::high : Precision::int8;
+  const bool backward = draw(0, 2) == 0;
+  const auto id = static_cast<FormatId>(draw(1, machine.kernels->formats.size() - 1));
+  Weight weight{id, {}, backward ? problem.k : problem.n, backward ? problem.n : problem.k};
+  const int64_t bytes = round_up(machine.kernels->format(id).shape(weight.n, weight.k).bytes(), 8);
+  const Fenced memory(bytes);
+  std::generate_n(memory.data, bytes, std::ref(generator));
+  weight.stored.data = memory.data;
+  cpu::use_weight(weight, backward, machine, problem);
+  cpu::force_route(draw(0, 1) ? cpu::kAnyRoute : draw(0, cpu::route_names().size() - 1));
+  cpu::gemm({&problem, 1}, machine, threads);
+  return true;
+}
+
 // Two heads, which read the same operands. Checks one row.
 bool check_attention(const cpu::Machine& machine, const cpu::Threads& threads) {
   const int64_t queries = draw_size(7), keys = draw_size(10), width = draw_size(6),
@@ -243,7 +264,10 @@ int main(int, char** arguments) {
       generator.seed(seed);
       const cpu::Threads threads{static_cast<int>(draw(1, std::atoi(arguments[2]))),
                                  run_on_new_threads};
-      if (!(seed % 10 == 9 ? check_attention : check_product)(machine, threads)) {
+      const auto check = seed % 10 == 9   ? check_attention
+                         : seed % 10 == 8 ? check_damaged_weight
+                                          : check_product;
+      if (!check(machine, threads)) {
         std::printf("%s failed at seed %d\n", machine.name.c_str(), seed);
         return 1;
       }

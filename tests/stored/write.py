@@ -65,7 +65,9 @@ def write(name):
         "tokens": tokens,
         "output": run(model, tokens).detach(),
     }
-    torch.save(contents, Path(__file__).with_name(f"{version('torch_gemm')}-{name}.pt"))
+    stem = Path(__file__).with_name(f"{version('torch_gemm')}-{name}")
+    torch.save(contents, f"{stem}.pt")
+    torch_gemm.save(model, f"{stem}.safetensors")
 
 
 if __name__ == "__main__":

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import ORIGINAL
-from ..fusion.program import forget
-from ..nn.converted import Converted, Request, change_class, check_options, fulfil
-from ..nn.fused import Fused, may_fuse
-from ..nn.kinds import converted_type, type_for
+from ..nn.converted import Request, check_options, fulfil
 from ..weight import memory
 from ..weight.parameter import format_of, thaw
 from . import calibration
 from .choices import Choice, Filter, choose, why_none
 from .search import Trials, search
+from .serving import serve, unserve, update_parents
 from .slots import check_model
 
 
@@ -72,9 +70,9 @@ def convert(
         compressed = format_of(choice.weight) is not ORIGINAL
         heap.freed(compressed * choice.weight.numel() * choice.weight.element_size())
         for module, name in choice.slots if compressed and not choice.must_stay else choice.served:
-            _serve(module, precision)
+            serve(module, precision)
             vars(module)["_fastgemm_requests"][name] = request
-    _update_parents(model)
+    update_parents(model)
     return model
 
 
@@ -87,8 +85,8 @@ def revert(model: nn.Module) -> nn.Module:
     for parameter in model.parameters():
         thaw(parameter)
     for module in model.modules():
-        _unserve(module)
-    _update_parents(model)
+        unserve(module)
+    update_parents(model)
     return model
 
 
@@ -114,7 +112,7 @@ def _calibrate(
     """Completes the choices. With a tolerance, returns the error that they come to."""
 
     def run() -> list[Tensor]:
-        _update_parents(model)  # as they will be with the weights of this run
+        update_parents(model)  # as they will be with the weights of this run
         return calibration.run(model, calibrate)
 
     with calibration.observing(choices) as seen:
@@ -131,7 +129,7 @@ def _calibrate(
         raise ValueError("With a tolerance, calibrate must return a floating-point output.")
     for choice in choices:
         for module, _ in choice.served:
-            _serve(module, precision)
+            serve(module, precision)
     work = {choice: inputs.rows * choice.weight.numel() for choice, inputs in seen.items()}
     return search(Trials(run, reference), work, weight_dtype, tolerance)
 
@@ -143,47 +141,10 @@ def _on_trial(model: nn.Module, choices: list[Choice]) -> Iterator[None]:
     before = {layer: vars(layer).get("_fastgemm_precision") for layer in layers}
     try:
         for layer in layers:
-            _serve(layer, "highest")
-        _update_parents(model)
+            serve(layer, "highest")
+        update_parents(model)
         yield
     finally:
         for layer, precision in before.items():
-            _serve(layer, precision) if precision else _unserve(layer)
-        _update_parents(model)
-
-
-def _serve(layer: nn.Module, precision: str) -> None:
-    change_class(layer, type_for(layer))
-    vars(layer).setdefault("_fastgemm_requests", {})
-    vars(layer)["_fastgemm_precision"] = precision
-
-
-def _unserve(layer: nn.Module) -> None:
-    if isinstance(layer, Converted) and type(layer) is converted_type(layer._fastgemm_stock_type):
-        change_class(layer, layer._fastgemm_stock_type)
-        for name in ("_fastgemm_precision", "_fastgemm_requests"):
-            vars(layer).pop(name, None)
-
-
-def _update_parents(model: nn.Module) -> None:
-    """Has the modules around converted layers try fusion, or stop.
-
-    It also turns TransformerEncoderLayer's own fused path, which calls no sublayer, off or back on.
-    `activation_relu_or_gelu` is read only to choose that path.
-    """
-    serves = any(isinstance(module, Converted) for module in model.modules())
-    for layer in model.modules():
-        forget(layer)
-        fuses = serves and may_fuse(layer)
-        if isinstance(layer, Fused) and not fuses:
-            change_class(layer, layer._fastgemm_stock_type)
-        elif fuses and not isinstance(layer, Fused):
-            change_class(layer, converted_type(layer.__class__))  # type: ignore[arg-type]
-        if not isinstance(layer, nn.TransformerEncoderLayer):
-            continue
-        state = vars(layer)
-        if any(isinstance(module, Converted) for module in layer.modules()):
-            state.setdefault("stock_activation_relu_or_gelu", layer.activation_relu_or_gelu)
-            layer.activation_relu_or_gelu = 0
-        elif "stock_activation_relu_or_gelu" in state:
-            layer.activation_relu_or_gelu = state.pop("stock_activation_relu_or_gelu")
+            serve(layer, precision) if precision else unserve(layer)
+        update_parents(model)

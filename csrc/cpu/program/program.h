@@ -1,5 +1,4 @@
-// A program is a layer of a model as a list of steps, which one call runs. torch_gemm/fusion writes
-// them.
+// A layer of a model as a list of steps, which one call runs. torch_gemm/fusion writes them.
 #pragma once
 
 #include <span>
