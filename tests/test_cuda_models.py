@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from model_helpers import TiedModel, all_formats, assert_near, converted_copy
+from model_helpers import TiedModel, all_formats, assert_near, converted_copy, rounding_inputs
 
 import torch_gemm
 
@@ -19,7 +19,8 @@ def test_to_the_gpu_and_back(weight_dtype):
     assert model.head.weight is model.embedding.weight
     assert all(not row.format.startswith("int") for row in torch_gemm.summary(model).rows)
     assert_near(model(tokens.cuda()).cpu(), want, weight_dtype)
-    assert torch_gemm.summary(model.cpu()) == before
+    after = torch_gemm.summary(model.cpu())
+    assert (after == before) != bool(rounding_inputs(weight_dtype))  # they must not round twice
     assert_near(model(tokens), want, weight_dtype)
 
 

@@ -121,3 +121,11 @@ def test_summary_says_why_a_layer_keeps_a_wider_format():
         ("float32", "not finite, so the error of int4 is unknown"),
         ("int8", "an output head takes int8"),
     ]
+
+
+def test_converting_again_does_not_round_again():
+    model = nn.Sequential(nn.Linear(256, 48), nn.Linear(48, 48))
+    before = torch_gemm.convert(model, weight_dtype=torch.int4).state_dict()
+    before = {name: value.clone() for name, value in before.items()}
+    torch_gemm.convert(model, weight_dtype=torch.int4)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

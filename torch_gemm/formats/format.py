@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ class Format:
     precision: str = "highest"  # its products are never more exact than this
     devices: tuple[str, ...] = ("cpu",)
     most_overhead: float = math.inf  # the factor that scales and padding may add to `bits`
+    is_stable: ClassVar[bool] = True  # encoding what it has decoded adds next to no error
 
     @property
     def label(self) -> str:

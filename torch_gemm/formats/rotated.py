@@ -14,6 +14,8 @@ _BLOCK = 1 << 18  # elements
 
 
 class Rotated(Format):
+    is_stable = False
+
     def encode(self, matrix: Tensor, hints: Hints) -> Tensor:
         sizes, inputs, shared = _column_sizes(matrix), hints.get("inputs"), hints.get("shared", {})
         if hints.get("follows") and _serves(shared, sizes, inputs):

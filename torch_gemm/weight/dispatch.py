@@ -158,7 +158,9 @@ def _to_copy(weight: Any, **options: Any) -> Tensor | None:
     format, stored, _ = formats.encode(matrix.cpu(), store.spec.weight_dtype, device, {})
     if format is ORIGINAL:
         return values.to(device)
-    return type(weight).of(Store(store.spec, format, stored.to(device)))
+    returns = store.current()[0].is_stable
+    spec = store.spec if returns else store.spec._replace(weight_dtype=format.weight_dtype)
+    return type(weight).of(Store(spec, format, stored.to(device)))
 
 
 def _embedding(weight: Any, indices: Tensor, *_: Any) -> Tensor | None:

@@ -49,6 +49,8 @@ def compress(
     if format is ORIGINAL:
         thaw(weight)
         return note
+    if format is format_of(weight):  # the same fallback as before, which must not round again
+        return note
     n, k = shard.shape[::-1] if transposed else shard.shape
     with torch.inference_mode(False):
         _install(shard, Spec(n, k, transposed, shard.dtype, weight_dtype), format, stored)
