@@ -1,6 +1,7 @@
 """convert's `calibrate` and `tolerance`."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from model_helpers import relative_error
 from torch import nn
 
 import torch_gemm
+from torch_gemm.weight.store import Store
 
 WIDTH = 256
 
@@ -117,3 +119,17 @@ def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         torch_gemm.convert(model, weight_dtype=torch.int8, **options)
     assert type(model[0].up) is nn.Linear
+
+
+def test_the_search_holds_less_than_a_second_copy_of_the_weights():
+    model, x, sizes = stack(2), torch.randn(4, WIDTH), []
+    gc.collect()
+    earlier = [each for each in gc.get_objects() if type(each) is Store]
+
+    def calibrate(model):
+        stores = {each for each in gc.get_objects() if type(each) is Store} - {*earlier}
+        sizes.append(sum(store.current()[1].nbytes for store in stores))
+        return model(x)
+
+    torch_gemm.convert(model, weight_dtype=torch.int4, calibrate=calibrate, tolerance=1e-6)
+    assert 0 < max(sizes) < 0.8 * torch_gemm.summary(model).bytes_before

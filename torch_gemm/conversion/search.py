@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from ..formats import ladder
+from ..formats import WEIGHT_DTYPES, ladder
 from ..weight.parameter import compressed_copy
 from .choices import Choice
 
@@ -46,9 +46,17 @@ class Trials:
         choice.ask_for(weight_dtype)
         key = choice, choice.weight_dtype
         if key not in self._stand_ins:
+            self._make_room(*key)
             weight, _ = compressed_copy(choice.weight, key[1], choice.transposed, choice.hints)
             self._stand_ins[key] = weight
         return self._stand_ins[key]
+
+    def _make_room(self, choice: Choice, weight_dtype: torch.dtype | None) -> None:
+        """Two stand-ins are kept together only if they are smaller than the weight."""
+        room = 8 * choice.weight.element_size() - WEIGHT_DTYPES[weight_dtype].bits
+        for other, format in WEIGHT_DTYPES.items():
+            if weight_dtype and other and format.bits >= room:
+                self._stand_ins.pop((choice, other), None)
 
 
 def _put(choice: Choice, weight: nn.Parameter) -> None:
