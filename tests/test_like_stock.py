@@ -240,6 +240,25 @@ def test_a_forked_worker_answers():
     """)
 
 
+def test_a_forked_worker_answers_with_a_fused_model_or_a_loaded_one(tmp_path):
+    pytest.importorskip("transformers")
+    script = """
+        import os, signal, sys, transformers
+        sizes = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 1}
+        config = transformers.BertConfig(**sizes, vocab_size=99, max_position_embeddings=128)
+        model = torch_gemm.convert(transformers.BertModel(config).eval(), weight_dtype=torch.int8)
+        torch_gemm.save(model, sys.argv[1])
+        torch_gemm.load(model, sys.argv[1])
+        if os.fork() == 0:
+            signal.alarm(30)
+            with torch.no_grad():
+                model(torch.ones(8, 128, dtype=torch.long))
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    python(script, str(tmp_path / "model"))
+
+
 # Inputs
 
 

@@ -1,6 +1,7 @@
 """What `convert` mixes into the modules around its layers, so that each can be one native call."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 from torch import nn
@@ -37,7 +38,9 @@ def _library() -> Any:
     try:
         from ..hf.library import Transformers
 
-        return Transformers()
+        # Its trials start OpenMP's workers, which end with the thread and so cannot hang a fork.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(Transformers).result()
     except (ImportError, AttributeError):
         return None
 
