@@ -30,6 +30,7 @@ ops._current_isa()
 # In the order of the native library's numbers.
 FORMAT_NAMES: list[str] = ops._formats()
 PRECISIONS = ("highest", "high", "int8")  # the last is only for weights that ask for it
+FLOATING = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the kernels' Dtype
 
 # On a CPU build of torch the library could not load, and no tensor could need it.
 HAS_CUDA_LIBRARY = torch.version.cuda is not None and _load("_cuda")

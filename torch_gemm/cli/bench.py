@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import torch_gemm
 
+from ..formats import dtype_name
 from ..native import ops
 from ..table import table
 from .timing import race
@@ -73,6 +74,6 @@ def bench(workload: Workload) -> str:
     rows.append(["weights", *(f"{size / 1e6:.0f} MB" for size in sizes)])
     errors = [max(result.errors.get(name, 0) for result in results) for name in converted]
     rows.append(["error against stock", "", *(f"{error:.1e}" for error in errors)])
-    dtype = str(next(workload.model.parameters()).dtype).removeprefix("torch.")
+    dtype = dtype_name(next(workload.model.parameters()).dtype)
     title = f"{workload.name}: {dtype}, {ops._current_isa()}, {torch.get_num_threads()} threads"
     return f"{title}\n\n{table(['', *models], rows)}"

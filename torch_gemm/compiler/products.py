@@ -1,15 +1,13 @@
 """Moves ATen's products to our ops. By now, linear and matmul have become these three."""
 
-import torch
 from torch.fx import Graph, Node
 
-from ..native import ops
+from ..native import FLOATING, ops
 from ..ops.registry import OPS
 from .nodes import arguments, insert, replace, set_argument, value
 from .torch_private import has_kernel
 
 OURS = {op.replaces: op.overload for op in OPS.values() if op.replaces}
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def replace_products(graph: Graph, precision: str) -> None:
@@ -26,7 +24,7 @@ def _is_supported(node: Node) -> bool:
     result = value(node)
     scales = [arguments(node).get(name, 1) for name in ("alpha", "beta")]
     return (
-        result.dtype in DTYPES
+        result.dtype in FLOATING
         and has_kernel(ops.mm.default, result.device)
         and all(isinstance(scale, int | float) for scale in scales)
     )

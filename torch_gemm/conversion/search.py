@@ -5,7 +5,6 @@ possible take the next narrower one, starting with those that save most for the 
 """
 
 import math
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -13,9 +12,10 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from ..formats import WEIGHT_DTYPES, ladder
+from ..formats import WEIGHT_DTYPES, dtype_name, ladder
 from ..weight.parameter import compressed_copy
 from .choices import Choice
+from .slots import without_numbers
 
 MOST_GROUPS = 8  # of each of the two kinds, which leaves 8 runs for the bisection
 
@@ -125,7 +125,7 @@ def _harm(choices: list[Choice], measure: Callable[..., float]) -> dict[Choice, 
         return {choice: measure({choice}, choice.name) for choice in choices}
     roles, depths = defaultdict(set), defaultdict(set)
     for index, choice in enumerate(choices):
-        roles[re.sub(r"\b\d+\b", "*", choice.name)].add(choice)
+        roles[without_numbers(choice.name)].add(choice)
         depths[f"part {index * MOST_GROUPS // len(choices) + 1} of the depth"].add(choice)
     by_size = sorted(roles, key=lambda role: -sum(c.weight.numel() for c in roles[role]))
     for role in by_size[MOST_GROUPS - 1 :] if len(roles) > MOST_GROUPS else ():
@@ -141,4 +141,4 @@ def _harm(choices: list[Choice], measure: Callable[..., float]) -> dict[Choice, 
 
 
 def _name(weight_dtype: torch.dtype | None) -> str:
-    return str(weight_dtype or "their own type").removeprefix("torch.")
+    return dtype_name(weight_dtype) if weight_dtype else "their own type"

@@ -1,5 +1,6 @@
 """Where a model holds its parameters, and which of them must stay as they are."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,11 @@ Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 def check_model(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} needs a torch.nn.Module, not {type(model).__name__}")
+
+
+def without_numbers(name: str) -> str:
+    """What the repeats of a layer have in common."""
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 def slots_by_parameter(model: nn.Module) -> list[tuple[nn.Parameter, list[Slot]]]:

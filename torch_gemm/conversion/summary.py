@@ -1,6 +1,5 @@
 """summary: what `convert` did to a model."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +15,7 @@ from ..table import table
 from ..torch_private import local_shard
 from ..weight.frozen import FrozenWeight
 from ..weight.parameter import format_label, format_of
-from .slots import Slot, check_model, slots_by_parameter
+from .slots import Slot, check_model, slots_by_parameter, without_numbers
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Summary:
     def __repr__(self) -> str:
         groups = defaultdict(list)  # of rows that differ only in the numbers in their names
         for row in self.rows:
-            groups[replace(row, name=_pattern(row.name))].append(row)
+            groups[replace(row, name=without_numbers(row.name))].append(row)
         cells = []
         for row, members in groups.items():
             name = members[0].name if len(members) == 1 else f"{row.name} (x{len(members)})"
@@ -71,17 +70,14 @@ class Summary:
         if self.error is not None:
             total += f" Error on the calibration inputs: {self.error:.1e}."
         lines = [table(header, cells), total]
-        for name, count in Counter(map(_pattern, self.fused)).items():
+        for name, count in Counter(map(without_numbers, self.fused)).items():
             lines.append(f"Fused: {name} (x{count})")
-        for (name, reason), count in Counter((_pattern(n), r) for n, r in self.unfused).items():
+        unfused = Counter((without_numbers(name), reason) for name, reason in self.unfused)
+        for (name, reason), count in unfused.items():
             lines.append(f"Not fused: {name} (x{count}), as {reason}")
         if self.may_fuse and not (self.fused or self.unfused):
             lines.append("Modules are fused when they are first called without gradients.")
         return "\n".join(lines)
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name)
 
 
 def summary(model: nn.Module) -> Summary:

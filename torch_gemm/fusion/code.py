@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..native import FLOATING
 from ..nn.eager import native_weight
 from ..ops.activations import ACTIVATIONS
 from ..weight.frozen import FrozenWeight
 from .steps import Step
 from .trace import Node, Trace, refuse
-from .vocabulary import FLOATING
 
 _KINDS = ["product", "norm", "rotary", "combine", "append", "attend"]
 _NONE, _RESULT = -1, -2

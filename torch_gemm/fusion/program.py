@@ -3,21 +3,22 @@
 import contextvars
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
+from ..native import FLOATING
 from ..ops.layer_call import run_program
+from ..threads import on_new_thread
 from ..torch_private import any_requires_grad
 from .code import Writer
 from .guards import Guards, Profiler
 from .steps import lower
 from .symbols import Symbol
 from .trace import Call, Opaque, Trace, Unfusable, refuse
-from .vocabulary import FLOATING, Vocabulary
+from .vocabulary import Vocabulary
 
 NOT_RUN: Any = object()
 _PLAIN = {type(None), bool, int, float, str}
@@ -144,9 +145,9 @@ def run_fused(
         return NOT_RUN
     programs.credit = min(programs.credit, 400) - 50
     guards = programs.guards or Guards(module, library.settings(module))
-    with ThreadPoolExecutor(1) as thread:  # which has no profiler or mode to displace
-        work = _trace, module, forward, library, guards, call, args, kwargs, is_grad_enabled()
-        program = thread.submit(contextvars.copy_context().run, *work).result()  # type: ignore[arg-type]
+    work = partial(_trace, module, forward, library, guards, call, args, kwargs, is_grad_enabled())
+    # A new thread has no profiler or mode to displace.
+    program = on_new_thread(partial(contextvars.copy_context().run, work))
     programs.guards = guards
     programs.by_key.setdefault(key, []).append(program)
     return program.run(call)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..native import FLOATING
 from .symbols import Symbol
 from .trace import Node, Trace, refuse
-
-FLOATING = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Vocabulary(TorchFunctionMode):

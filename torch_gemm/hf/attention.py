@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from ..fusion.vocabulary import FLOATING
-from ..native import ops
+from ..native import FLOATING, ops
 from ..nn.fused import Fused
 from ..torch_private import any_autocast_enabled, any_requires_grad, direct, is_traced
 

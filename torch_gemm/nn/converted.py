@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import ORIGINAL, WEIGHT_DTYPES, Hints, dtype_name
-from ..native import PRECISIONS
+from ..native import FLOATING, PRECISIONS
 from ..sharding import is_sharded
 from ..weight.frozen import FrozenWeight
 from ..weight.parameter import compress, format_label, format_of, thaw
@@ -164,7 +164,7 @@ def obstacle(layer: nn.Module, kind: type[Converted]) -> str:
 def weight_obstacle(weight: Tensor) -> str:
     if type(weight) not in (nn.Parameter, FrozenWeight) and not is_sharded(weight):
         return f"its weight is a {type(weight).__name__}"
-    if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if weight.dtype not in FLOATING:
         return f"its weight is {dtype_name(weight.dtype)}"
     if weight.layout != torch.strided or weight.dim() != 2:
         return "its weight is not a dense matrix"

@@ -1,11 +1,11 @@
 """What `convert` mixes into the modules around its layers, so that each can be one native call."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 from torch import nn
 
+from ..threads import on_new_thread
 from ..torch_private import any_autocast_enabled, is_traced
 from .converted import Converted
 
@@ -38,9 +38,7 @@ def _library() -> Any:
     try:
         from ..hf.library import Transformers
 
-        # Its trials start OpenMP's workers, which end with the thread and so cannot hang a fork.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(Transformers).result()
+        return on_new_thread(Transformers)  # its trials start OpenMP's workers
     except (ImportError, AttributeError):
         return None
 

@@ -1,13 +1,13 @@
 """Compresses a parameter in place, or this process's shard of one, and makes it ordinary again."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 from .. import formats
 from ..formats import ORIGINAL, Encoded, Format, Hints
+from ..threads import on_new_thread
 from ..torch_private import has_native_holders, local_shard
 from .frozen import FrozenWeight
 from .geometry import Geometry, Spec
@@ -73,8 +73,6 @@ def compressed_copy(
 
 
 def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: Hints) -> Encoded:
-    """On a thread of its own: OpenMP's workers end with that, and would hang a forked process."""
-
     def encode() -> Encoded:
         values = weight.detach()
         if isinstance(weight, FrozenWeight):
@@ -86,8 +84,7 @@ def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: 
     if not weight.is_cpu:
         with torch.inference_mode(False):
             return encode()
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(encode).result()
+    return on_new_thread(encode)
 
 
 def _install(weight: Tensor, spec: Spec, format: Format, stored: Tensor) -> None:
