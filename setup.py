@@ -91,7 +91,7 @@ PRODUCT_OPS = ("torch/operand.cpp", "torch/*_ops.cpp")
 
 cpu_library = CppExtension(
     "torch_gemm._cpu",
-    sources("cpu/**/*.cpp", "torch/schemas.cpp", "torch/cpu_*.cpp", *PRODUCT_OPS),
+    sources("cpu/**/*.cpp", "python/*.cpp", "torch/schemas.cpp", "torch/cpu_*.cpp", *PRODUCT_OPS),
     depends=sources("**/*.h"),
     include_dirs=[str(CSRC)],
     extra_compile_args={"cxx": CXX_FLAGS},

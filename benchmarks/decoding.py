@@ -22,11 +22,13 @@ NEW_TOKENS, PROMPT = 48, 256
 
 def our_decoding(model: Any, prompt: list[int]) -> Callable[[], object]:
     cache, tokens = DynamicCache(config=model.config), torch.tensor([prompt])
-    model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
+    model(tokens[:, :-1], cache=cache, logits_to_keep=1)
+
+    # Neither side suppresses the end token. Ours still looks for one, which never comes.
+    options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": model.config.vocab_size}
 
     def decode() -> None:
-        counts = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        model.generate(tokens, past_key_values=cache, do_sample=False, pad_token_id=0, **counts)
+        model.generate(tokens, cache=cache, do_sample=False, pad_token_id=0, **options)
         cache.crop(-NEW_TOKENS)
 
     return decode

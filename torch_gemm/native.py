@@ -9,15 +9,15 @@ if torch.__version__ < "2.11":  # a TorchVersion, which compares as a version
     raise ImportError(f"torch_gemm needs torch 2.11 or later, but found {torch.__version__}.")
 
 
-def _load(name: str) -> bool:
+def _load(name: str) -> str | None:
+    """Returns its path, if it has been built."""
     spec = importlib.util.find_spec(f"{__package__}.{name}")
-    if spec is None:
-        return False
-    torch.ops.load_library(spec.origin)
-    return True
+    if spec:
+        torch.ops.load_library(spec.origin)
+    return spec.origin if spec else None
 
 
-if not _load("_cpu"):
+if not (CPU_LIBRARY := _load("_cpu")):
     raise ImportError(
         "torch_gemm's kernels are not built in this folder. Run `pip install -e .` in it, "
         "or import an installed copy from another folder."
@@ -33,7 +33,7 @@ PRECISIONS = ("highest", "high", "int8")  # the last is only for weights that as
 FLOATING = (torch.float32, torch.float16, torch.bfloat16)  # in the order of the kernels' Dtype
 
 # On a CPU build of torch the library could not load, and no tensor could need it.
-HAS_CUDA_LIBRARY = torch.version.cuda is not None and _load("_cuda")
+HAS_CUDA_LIBRARY = torch.version.cuda is not None and bool(_load("_cuda"))
 HOW_TO_BUILD = (
     "With a CUDA build of torch installed and its version of nvcc on PATH, run "
     "`TORCH_GEMM_CUDA=1 pip install --no-build-isolation .` in torch_gemm's source folder."

@@ -1,15 +1,17 @@
 """Watches all that a module's code could have read while it was traced."""
 
+import ctypes
 import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from operator import is_
+from itertools import chain
 from types import FrameType, ModuleType
 from typing import Any
 
 from torch import nn
 
+from ..native import CPU_LIBRARY
 from ..torch_private import global_hooks, module_tables
 from .trace import refuse
 
@@ -18,6 +20,7 @@ _TRUSTED = {"torch", "torch_gemm", "builtins", "math", "inspect", "functools", "
 _TRUSTED |= {"typing", "contextlib", "enum", "abc", "_abc", "_collections_abc", "_operator"}
 _TRUSTED |= {"_contextvars"}
 _one_at_a_time = threading.Lock()
+_unchanged = ctypes.PyDLL(CPU_LIBRARY).fastgemm_unchanged  # csrc/python/unchanged.cpp
 
 
 def _overridden(owner: object, name: str) -> list[type]:
@@ -31,29 +34,35 @@ class Guards:
 
     def __init__(self, module: nn.Module, settings: Iterable[dict]) -> None:
         tables = [*global_hooks(), *settings]
-        self._attributes: dict[tuple[int, str], object] = {}
+        attributes: list[tuple[object, str]] = []
         for each in module.modules():
             tables += [vars(each), *module_tables(each, hooks=each is not module)]
             tables += [v for k, v in vars(each).items() if type(v) in (list, dict) and k[0] != "_"]
-            self.add((type(each), name) for name in ("forward", "__call__"))
-            self.add([(each, "__class__")] * (each is not module))
+            attributes += [(type(each), name) for name in ("forward", "__call__")]
+            attributes += [(each, "__class__")] * (each is not module)
         self._tables = list({id(table): table for table in tables}.values())
-        self._copies = [dict(t) if isinstance(t, dict) else list(t) for t in self._tables]
+        self._copies = [dict(dict.items(t)) if isinstance(t, dict) else t[:] for t in self._tables]
+        self._attributes: dict[tuple[int, str], tuple[object, str, object]] = {}
+        self.add(attributes)
 
     def add(self, attributes: Iterable[tuple[object, str]]) -> None:
+        """What is watched already keeps its value, so that no change in between is missed."""
         for owner, name in attributes:
             for each in (owner, *_overridden(owner, name)):
-                if getattr(each, name, self) is getattr(each, name, None):  # no bound method, say
-                    self._attributes[id(each), name] = each
-        self._owners = list(self._attributes.values())
-        self._names = [name for _, name in self._attributes]
-        self._values = list(map(getattr, self._owners, self._names))
+                value = getattr(each, name, self)
+                if value is getattr(each, name, None):  # no bound method, say
+                    self._attributes.setdefault((id(each), name), (each, sys.intern(name), value))
+        words, contents = [len(self._tables), len(self._attributes)], list[object]()
+        for table, copy in zip(self._tables, self._copies, strict=True):
+            words += id(table), isinstance(copy, list), len(copy)
+            contents += copy if isinstance(copy, list) else chain(*copy.items())
+        words += map(id, chain(*self._attributes.values(), contents))
+        self._words = (ctypes.c_ssize_t * len(words))(*words)
 
     def hold(self) -> bool:
         try:
-            found = map(getattr, self._owners, self._names)
-            return self._tables == self._copies and all(map(is_, found, self._values))
-        except (RuntimeError, ValueError, AttributeError):  # tensors have no truth value
+            return _unchanged(self._words) != 0
+        except AttributeError:
             return False
 
     def undo_symbols(self) -> None:
