@@ -186,19 +186,47 @@ def test_other_ways_to_generate(family, options):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
 
 
+def test_a_static_cache_is_written_in_place_and_can_be_reused():
+    outcomes = []
+    for model in twins("llama"):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+        seen = [logits(model, cache=cache), logits(model, TOKENS[:, :1], cache=cache)]
+        cache.reset()
+        seen += [logits(model, TOKENS[:, :5], cache=cache), cache.layers[1].keys.clone()]
+        with pytest.raises(IndexError):
+            logits(model, cache=cache)
+        outcomes.append((seen, torch_gemm.summary(model).fused))
+    torch.testing.assert_close(outcomes[0][0], outcomes[1][0], rtol=1e-4, atol=1e-5)
+    assert "model.layers.1" in outcomes[0][1]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiling_leaves_blocks_fused_unless_one_graph_is_asked_for(fullgraph):
+    torch.compiler.reset()
+    ours, stock = twins("bert", torch.float16)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=fullgraph)
+    torch.testing.assert_close(run(compiled), run(stock), rtol=1e-4, atol=1e-5)
+    assert ("encoder.layer.1" in torch_gemm.summary(ours).fused) != fullgraph
+    for model in (ours, stock):
+        model.encoder.layer[1].output.dense.register_forward_hook(lambda m, x, y: 3 * y)
+    if not fullgraph:  # Dynamo itself does not look for new hooks
+        torch.testing.assert_close(run(compiled), run(stock), rtol=1e-4, atol=1e-5)
+    torch.compiler.reset()
+
+
 def test_a_cache_that_is_copied_or_cropped_leaves_earlier_tensors_alone():
     outcomes = []
     for model in twins("llama"):
         cache = transformers.DynamicCache()
-        logits(model, past_key_values=cache)
+        logits(model, cache=cache)
         seen, fork = [cache.layers[0].keys], copy.deepcopy(cache)
         twig = copy.copy(cache)
         twig.layers = [copy.copy(layer) for layer in cache.layers]
         for column, each in enumerate((cache, fork, twig, cache)):
-            seen.append(logits(model, TOKENS[:, column : column + 2], past_key_values=each))
+            seen.append(logits(model, TOKENS[:, column : column + 2], cache=each))
         seen.append(cache.layers[0].keys)
         cache.crop(-7)
-        seen.append(logits(model, TOKENS[:, :5], past_key_values=cache))
+        seen.append(logits(model, TOKENS[:, :5], cache=cache))
         outcomes.append((seen, cache.layers[1].values, twig.layers[1].values))
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
 

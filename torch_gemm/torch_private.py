@@ -185,14 +185,27 @@ def break_graph(func: Any) -> NoReturn:
     raise torch._subclasses.fake_tensor.DataDependentOutputException(func)
 
 
-def hide_from_compiler(*members: Any) -> None:
+def may_break_graph() -> bool:
+    """Run by Dynamo as it traces: whether its caller has not asked for one whole graph."""
+    try:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        return not (tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+    except AttributeError:
+        return False
+
+
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def hide_from_compiler(*members: Any, callees: bool = True) -> None:
     """After a graph break, Dynamo would start compiling these functions and all that they call.
 
     torch.compiler.disable would import it, which takes a second.
     """
     with contextlib.suppress(AttributeError):
         frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        action = frames._FrameAction
+        skip = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
         for member in members:
             function = getattr(member, "fget", None) or getattr(member, "__func__", member)
             if code := getattr(function, "__code__", None):

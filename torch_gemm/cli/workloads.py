@@ -53,6 +53,7 @@ def pretrained_workload(name: str, dtype: torch.dtype | None) -> Workload:
     """`name` is a Hugging Face model name or a folder. Text is real; images and sound are noise."""
     import transformers
 
+    transformers.logging.set_verbosity_error()  # or `generate` warns at every call
     config = transformers.AutoConfig.from_pretrained(name)
     declared = getattr(transformers, (config.architectures or [""])[0], None)
     generates = declared is not None and declared.can_generate()
@@ -90,9 +91,10 @@ def _signal_inputs(model: Any) -> dict[str, Tensor]:
         unit, shape = "clip", (3 * 16000,)
     else:
         raise ValueError(f"bench cannot make an input called '{model.main_input_name}'")
+    many = 8 if unit == "image" else 2
     return {
         label: torch.randn(batch, *shape, dtype=model.dtype)
-        for batch, label in [(1, f"1 {unit}"), (8, f"8 {unit}s")]
+        for batch, label in [(1, f"1 {unit}"), (many, f"{many} {unit}s")]
     }
 
 

@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 from ..fusion.symbols import Symbol
 from ..fusion.trace import Opaque, Trace, refuse
 from ..torch_private import global_hooks, hooks_of
-from . import attention, cache
+from . import attention, cache, cache_layers
 
 # Once hidden states or attentions have been asked for, hooks stay that look here for what to keep.
 _collector: Any = output_capturing._active_collector
@@ -21,7 +21,7 @@ class Transformers:
     def __init__(self) -> None:
         self.packages = {"transformers", "kernels"}  # the second wraps functions of the first
         attention.install()
-        cache.check_layers()
+        cache_layers.check_layers()
 
     def settings(self, module: nn.Module) -> Iterator[dict]:
         yield from (ALL_ATTENTION_FUNCTIONS._local_mapping, ALL_ATTENTION_FUNCTIONS._global_mapping)

@@ -3,10 +3,12 @@
 import functools
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..threads import on_new_thread
-from ..torch_private import any_autocast_enabled, is_traced
+from ..torch_private import any_autocast_enabled, hide_from_compiler, is_traced, may_break_graph
 from .converted import Converted
 
 MOST_LAYERS = 12  # those of a decoder block that also attends to an encoder, and some to spare
@@ -48,12 +50,27 @@ def fused_forward(stock_type: Any) -> Any:
 
     library = _library()
 
+    def attempt(self: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not library or is_traced() or any_autocast_enabled():
+            return NOT_RUN
+        return run_fused(self, stock_type.forward, library, args, kwargs)
+
+    outside_graph = torch.compiler.disable(attempt)
+
     @functools.wraps(stock_type.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if library and not (is_traced() or any_autocast_enabled()):
-            result = run_fused(self, stock_type.forward, library, args, kwargs)
-            if result is not NOT_RUN:
-                return result
-        return stock_type.forward(self, *args, **kwargs)
+        result = NOT_RUN
+        if not is_dynamo_compiling():
+            result = attempt(self, args, kwargs)
+        elif _is_inference_on_cpu(*args, *kwargs.values()) and may_break_graph():
+            result = outside_graph(self, args, kwargs)  # which is faster than any graph of it
+        return stock_type.forward(self, *args, **kwargs) if result is NOT_RUN else result
 
+    hide_from_compiler(attempt)
+    hide_from_compiler(forward, callees=False)
     return forward
+
+
+def _is_inference_on_cpu(first: Any = None, *_: Any) -> bool:
+    on_cpu = isinstance(first, torch.Tensor) and first.is_cpu
+    return on_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
