@@ -81,7 +81,8 @@ def test_summary_gives_every_reason():
 | square.weight                                  | 64x64 | float16 | highest   | 16.4 kB | 8.2 kB  |                                                |
 | wide.weight                                    | 8x8   | float64 | stock     | 512 B   | 512 B   | its weight is float64                          |
 | convolution.weight                             | 8x8x3 | float32 | stock     | 768 B   | 768 B   | not a Linear layer                             |
-Serving 6 of 13 matrix weights, 59.5% of their elements. Model: 187.9 kB -> 171.5 kB.""",
+| table.weight                                   | 100x8 | float16 | highest   | 3.2 kB  | 1.6 kB  |                                                |
+Serving 7 of 14 matrix weights, 60.3% of their elements. Model: 187.9 kB -> 169.9 kB.""",
     )
 
 

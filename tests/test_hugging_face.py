@@ -56,10 +56,16 @@ def test_every_product_is_ours_and_the_head_stays_tied(build, weight_dtype):
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     assert torch_gemm.summary(model) == before
     assert before.served_share == 1
-    assert {row.reason for row in before.rows} <= {"", "an output head takes int8"}
+    assert {row.reason for row in before.rows} <= {
+        "",
+        "an output head takes int8",
+        "a table takes int8",
+        "a small table",
+    }
     with Products() as products:
         got = logits(model)
-    assert (len(products.ours), products.aten) == (len(before.rows), [])
+    layers = [m for m in stock.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+    assert (len(products.ours), products.aten) == (len(layers), [])
     assert_near(got, logits(stock), weight_dtype)
     assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
     assert str(torch_gemm.revert(model)) == str(stock)

@@ -361,7 +361,7 @@ def test_a_damaged_pickle_is_refused(weight_dtype):
 
 
 def test_convert_says_when_it_serves_nothing():
-    with pytest.warns(UserWarning, match="no Linear, Conv1D or MultiheadAttention"):
+    with pytest.warns(UserWarning, match="no Linear, Conv1D, MultiheadAttention or Embedding"):
         convert(nn.Conv1d(3, 3, 3))
     model = nn.Sequential(nn.Linear(3, 3).double(), nn.Linear(3, 3))
     with pytest.warns(UserWarning, match=r"float64 \(1\); refused by the filter \(1\)"):

@@ -66,6 +66,11 @@ struct RowStep {
 using RowKernel = void (*)(const RowStep&, const Matrix& a, const Matrix& b, const Matrix& out,
                            int64_t rows);
 
+// A row of a weight, and the row of the result that it goes to.
+struct Pick {
+  int64_t row, place;
+};
+
 struct KernelSet {
   Geometry geometry;
   std::span<const Format> formats;
@@ -84,7 +89,7 @@ struct KernelSet {
   Squares<double> (*add_squares)(const Matrix& given, const Matrix& kept, int64_t count,
                                  const Squares<double*>& columns);
   // See nest/decode.h.
-  void (*decode_rows)(const Weight&, std::span<const int64_t> rows, const Matrix& out);
+  void (*decode_rows)(const Weight&, std::span<const Pick> picks, const Matrix& out);
 
   const Format& format(FormatId id) const { return formats[static_cast<int>(id)]; }
 };

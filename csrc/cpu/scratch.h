@@ -20,6 +20,8 @@ enum class Slot {
   scores,
   weighted,
   rows,
+  gathered,
+  to_scatter,
   count
 };
 

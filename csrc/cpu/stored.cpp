@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <numeric>
 #include <vector>
 
 namespace fastgemm::cpu {
@@ -20,11 +19,11 @@ class RowReader {
   Matrix read(Range rows) {
     if (weight_.format == FormatId::dense && weight_.stored.col_stride == 1)
       return weight_.stored.from(0, rows.begin, 0);
-    int64_t indices[kRowsAtOnce];
-    std::iota(indices, indices + kRowsAtOnce, rows.begin);
+    Pick picks[kRowsAtOnce];
+    for (int64_t i = 0; i < kRowsAtOnce; ++i) picks[i] = {rows.begin + i, i};
     values_.resize(rows.size() * weight_.k);
     const Matrix decoded{values_.data(), Dtype::f32, 0, weight_.k, 1};
-    kernels_.decode_rows(weight_, std::span(indices).first(rows.size()), decoded);
+    kernels_.decode_rows(weight_, std::span(picks).first(rows.size()), decoded);
     return decoded;
   }
 
@@ -53,9 +52,12 @@ void encode(const Source& source, const Weight& to, const Machine& machine,
 
 void decode_rows(const Weight& weight, std::span<const int64_t> rows, const Matrix& out,
                  const Machine& machine, const Threads& threads) {
-  share_out(threads, rows.size(), kRowsAtOnce, weight.k, [&](int64_t, Range mine) {
-    machine.kernels->decode_rows(weight, rows.subspan(mine.begin, mine.size()),
-                                 out.from(0, mine.begin, 0));
+  // Rows that are stored together are then decoded once, however often and wherever they are wanted.
+  std::vector<Pick> picks(rows.size());
+  for (int64_t place = 0; place < std::ssize(rows); ++place) picks[place] = {rows[place], place};
+  std::ranges::sort(picks, {}, &Pick::row);
+  share_out(threads, picks.size(), kRowsAtOnce, weight.k, [&](int64_t, Range mine) {
+    machine.kernels->decode_rows(weight, std::span(picks).subspan(mine.begin, mine.size()), out);
   });
 }
 

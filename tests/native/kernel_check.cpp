@@ -19,6 +19,7 @@
 
 #include "cpu/attention/attention.h"
 #include "cpu/gemm.h"
+#include "cpu/grouped/grouped.h"
 #include "cpu/stored.h"
 
 using namespace fastgemm;
@@ -217,6 +218,33 @@ bool check_damaged_weight(const cpu::Machine& machine, const cpu::Threads& threa
   return true;
 }
 
+// A stack whose matrices need not start at a group of the format. Checks one row.
+bool check_grouped(const cpu::Machine& machine, const cpu::Threads& threads) {
+  const int64_t stack = draw(1, 5), n = draw_size(7), k = draw_size(9), rows = draw_size(7);
+  const auto id = static_cast<FormatId>(draw(1, machine.kernels->formats.size() - 1));
+  const RandomMatrix source(stack * n, k, Dtype::f32);
+  const Fenced stored(round_up(machine.kernels->format(id).shape(stack * n, k).bytes(), 8)),
+      a(rows * k * 4), out(rows * n * 4);
+  std::generate_n(reinterpret_cast<float*>(a.data), rows * k, [] { return draw(-99, 99) / 64.f; });
+  const Weight weight{id, {stored.data}, stack * n, k};
+  cpu::encode({{FormatId::dense, source.view, weight.n, k}}, weight, machine, threads);
+  std::vector<int64_t> choices(rows), features(n);
+  std::ranges::generate(choices, [&] { return draw(0, stack - 1); });
+  Problem problem{.n = n, .k = k, .a = {a.data, Dtype::f32, 0, k, 1},
+                  .out = {out.data, Dtype::f32, 0, n, 1}, .weight = weight};
+  if (machine.kernels->format(id).rounds_input) problem.precision = Precision::int8;
+  cpu::multiply({problem, stack, choices, 1}, machine, threads);
+
+  const int64_t row = draw(0, rows - 1);
+  std::iota(features.begin(), features.end(), choices[row] * n);
+  std::vector<float> values(n * k);
+  const Matrix decoded{values.data(), Dtype::f32, 0, k, 1};
+  cpu::decode_rows(weight, features, decoded, machine, threads);
+  problem.m = 1;
+  problem.a = problem.a.from(0, row, 0), problem.out = problem.out.from(0, row, 0);
+  return is_right(problem, decoded.transposed());
+}
+
 // Two heads, which read the same operands. Checks one row.
 bool check_attention(const cpu::Machine& machine, const cpu::Threads& threads) {
   const int64_t queries = draw_size(7), keys = draw_size(10), width = draw_size(6),
@@ -266,7 +294,7 @@ int main(int, char** arguments) {
                                  run_on_new_threads};
       const auto check = seed % 10 == 9   ? check_attention
                          : seed % 10 == 8 ? check_damaged_weight
-                                          : check_product;
+                                          : seed % 10 == 7 ? check_grouped : check_product;
       if (!check(machine, threads)) {
         std::printf("%s failed at seed %d\n", machine.name.c_str(), seed);
         return 1;

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.attention import watching_out_proj
+from ..nn.kinds import weight_names
 from ..ops.derivatives import as_rows
 from ..sharding import is_sharded
 from .choices import Choice
@@ -50,7 +51,7 @@ class Inputs:
 
     def sizes(self) -> Tensor | None:
         """Of each feature. Few rows say little, so they are mixed with one of equal sizes."""
-        if not self.rows or not self.squares.any():
+        if not isinstance(self.squares, Tensor) or not self.squares.any():
             return None
         return (self.squares + 1 / len(self.squares)).sqrt().float()
 
@@ -61,7 +62,7 @@ def observing(choices: list[Choice]) -> Iterator[dict[Choice, Inputs]]:
     seen = {choice: Inputs() for choice in choices}
     by_slot = {slot: seen[choice] for choice in choices for slot in choice.served}
     with contextlib.ExitStack() as stack:
-        for layer in {layer for layer, _ in by_slot}:
+        for layer in {layer for layer, _ in by_slot if not isinstance(layer, nn.Embedding)}:
             hook = partial(_before_call, by_slot)
             stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             if isinstance(layer, nn.MultiheadAttention):
@@ -72,6 +73,10 @@ def observing(choices: list[Choice]) -> Iterator[dict[Choice, Inputs]]:
 def _before_call(by_slot: dict[Any, Inputs], layer: nn.Module, args: Any, kwargs: Any) -> None:
     inputs = list(inspect.signature(type(layer).forward).bind(layer, *args, **kwargs).args[1:])
     if not isinstance(layer, nn.MultiheadAttention):
-        return by_slot[layer, "weight"].add(inputs[0])
+        first, *others = (by_slot[layer, name] for name in weight_names(layer))
+        first.add(inputs[0])
+        for other in others:  # each expert has hidden features of its own
+            other.rows = first.rows
+        return
     for x, own in zip(inputs, ("q_proj_weight", "k_proj_weight", "v_proj_weight"), strict=False):
         by_slot[layer, own if layer.in_proj_weight is None else "in_proj_weight"].add(x)

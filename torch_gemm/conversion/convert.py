@@ -27,7 +27,7 @@ def convert(
     calibrate: calibration.Calibrate | None = None,
     tolerance: float | None = None,
 ) -> nn.Module:
-    """Moves the Linear, Conv1D and MultiheadAttention layers of `model` to our kernels, in place.
+    """Moves the Linear, Conv1D, attention, embedding and expert layers to our kernels, in place.
 
     Args:
         weight_dtype: float16, bfloat16, int16, int8 or int4: how weights are stored, until they are
@@ -43,8 +43,7 @@ def convert(
     `summary(model)` tells what was done, and `revert(model)` undoes it.
     """
     check_model("convert", model)
-    check_options(weight_dtype, precision)
-    _check_calibration(calibrate, tolerance)
+    check_arguments(weight_dtype, precision, calibrate, tolerance)
     choices, error = choose(model, filter), None
     if not choices:
         warnings.warn(f"convert serves no layer of this model: {why_none(model)}.", stacklevel=2)
@@ -90,7 +89,10 @@ def revert(model: nn.Module) -> nn.Module:
     return model
 
 
-def _check_calibration(calibrate: object, tolerance: float | None) -> None:
+def check_arguments(
+    weight_dtype: torch.dtype | None, precision: str, calibrate: object, tolerance: float | None
+) -> None:
+    check_options(weight_dtype, precision)
     if calibrate is not None and not callable(calibrate):
         raise TypeError(
             f"calibrate must be a function of the model, not {type(calibrate).__name__}"

@@ -27,9 +27,6 @@ class Trials:
         self._run, self._reference, self._runs = run, [t.clone() for t in reference], 1
         self._stand_ins: dict[tuple[Choice, torch.dtype | None], nn.Parameter] = {}
 
-    def keep_only(self, weight_dtypes: Collection[torch.dtype | None]) -> None:
-        self._stand_ins = {key: w for key, w in self._stand_ins.items() if key[1] in weight_dtypes}
-
     def error(self, mix: dict[Choice, torch.dtype | None], title: str) -> float:
         try:
             for choice, weight_dtype in mix.items():
@@ -52,11 +49,14 @@ class Trials:
         return self._stand_ins[key]
 
     def _make_room(self, choice: Choice, weight_dtype: torch.dtype | None) -> None:
-        """Two stand-ins are kept together only if they are smaller than the weight."""
-        room = 8 * choice.weight.element_size() - WEIGHT_DTYPES[weight_dtype].bits
-        for other, format in WEIGHT_DTYPES.items():
-            if weight_dtype and other and format.bits >= room:
-                self._stand_ins.pop((choice, other), None)
+        """Keeps only the widest other stand-in, and that if the two are smaller than the weight."""
+        bits, size = WEIGHT_DTYPES[weight_dtype].bits, 8 * choice.weight.element_size()
+        others = [dtype for dtype in WEIGHT_DTYPES if dtype and (choice, dtype) in self._stand_ins]
+        others.sort(key=lambda dtype: WEIGHT_DTYPES[dtype].bits)
+        if others and (not weight_dtype or WEIGHT_DTYPES[others[-1]].bits + bits < size):
+            others.pop()
+        for other in others:
+            del self._stand_ins[choice, other]
 
 
 def _put(choice: Choice, weight: nn.Parameter) -> None:
@@ -86,11 +86,11 @@ def search(
     """Has each choice ask for its format, and returns the error. `work` is that of its products."""
     choices = list(work)
     rungs = ladder(narrowest, max(choice.weight.element_size() for choice in choices))
-    for rung, wide in enumerate(rungs):
-        trials.keep_only(rungs[max(rung - 1, 0) : rung])
+    for wide in rungs:
         error = trials.error(dict.fromkeys(choices, wide), f"all in {_name(wide)}")
         if error <= tolerance:
             break
+    rung = rungs.index(wide)
     narrow, narrowed = rungs[max(rung - 1, 0)], set[Choice]()
 
     def error_with(some: Collection[Choice], title: str) -> float:

@@ -10,7 +10,7 @@ from ..formats import ORIGINAL
 from ..fusion.program import known
 from ..nn.converted import Converted
 from ..nn.fused import Fused
-from ..nn.kinds import Lookup, kind_of, why_not
+from ..nn.kinds import why_not
 from ..table import table
 from ..torch_private import local_shard
 from ..weight.frozen import FrozenWeight
@@ -81,16 +81,16 @@ class Summary:
 
 
 def summary(model: nn.Module) -> Summary:
-    """The present state of each matrix weight of `model`. Mere look-up tables have no row."""
+    """The present state of each matrix weight of `model`."""
     check_model("summary", model)
     paths = {module: path for path, module in model.named_modules()}
     rows = []
     for weight, slots in slots_by_parameter(model):
-        users = [slot for slot in slots if kind_of(type(slot[0])) is not Lookup]
-        if users:
-            module, name = next(filter(_is_served, users), users[0])
-            if not nn.parameter.is_lazy(weight) and weight.dim() >= 2:
-                rows.append(_row(f"{paths[module]}.{name}".lstrip("."), (module, name), weight))
+        slots.sort(key=lambda slot: isinstance(slot[0], nn.Embedding))
+        module, name = next(filter(_is_served, slots), slots[0])
+        is_bias = isinstance(module, Converted) and name.endswith("_bias")
+        if not (nn.parameter.is_lazy(weight) or is_bias) and weight.dim() >= 2:
+            rows.append(_row(f"{paths[module]}.{name}".lstrip("."), (module, name), weight))
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
     requests = (r for m in paths if isinstance(m, Converted) for r in m._fastgemm_requests.values())
     errors = [error for request in requests if (error := request.get("error")) is not None]
@@ -105,7 +105,7 @@ def summary(model: nn.Module) -> Summary:
 
 def _is_served(slot: Slot) -> bool:
     module, name = slot
-    return isinstance(module, Converted) and name in module._fastgemm_weights
+    return isinstance(module, Converted) and name in module._fastgemm_names(module)
 
 
 def _row(path: str, slot: Slot, weight: Tensor) -> Row:
@@ -113,6 +113,7 @@ def _row(path: str, slot: Slot, weight: Tensor) -> Row:
     precision = None
     if isinstance(module, Converted) and _is_served(slot):
         precision = format_of(weight).precision_for(module._fastgemm_precision)
+        precision = precision if module._fastgemm_multiplies else "highest"
         reason = _note(module, name, weight)
     else:
         reason = why_not(module) or "not converted"

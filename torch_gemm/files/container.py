@@ -1,4 +1,4 @@
-"""Named tensors and a manifest in one checked file."""
+"""Named tensors and a manifest in checked files."""
 
 import json
 import os
@@ -15,13 +15,17 @@ VERSION = 1
 _PAGE_WORDS = 512
 
 
+def metadata_for(tensors: dict[str, Tensor], manifest: dict[str, Any]) -> dict[str, str]:
+    text = json.dumps({**manifest, "checksums": {n: _checksum(t) for n, t in tensors.items()}})
+    metadata = {"format": "torch_gemm", "version": str(VERSION), "manifest": text}
+    return metadata | {"checksum": str(zlib.crc32(text.encode()))}
+
+
 def write(path: Path, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> None:
     """The old file is replaced at once or not at all, and lives on for whoever has it mapped."""
     from safetensors.torch import save_file
 
-    text = json.dumps({**manifest, "checksums": {n: _checksum(t) for n, t in tensors.items()}})
-    metadata = {"format": "torch_gemm", "version": str(VERSION), "manifest": text}
-    metadata["checksum"] = str(zlib.crc32(text.encode()))
+    metadata = metadata_for(tensors, manifest)
     target = path.resolve()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, "draft")
@@ -34,8 +38,23 @@ def write(path: Path, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> N
         draft.replace(target)
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors are mapped, and copied only page by page as they are written to."""
+def read(paths: list[Path], format: str = "torch_gemm") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Of one file, or of shards that each have the whole manifest.
+
+    The tensors are mapped, and copied only page by page as they are written to.
+    """
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        some, manifest = _open(path, format)
+        tensors |= some
+    checksums, source = manifest.pop("checksums"), paths[0].parent if paths[1:] else paths[0]
+    for name in sorted({*checksums, *tensors}):
+        if name not in tensors or checksums.get(name) != _checksum(tensors[name]):
+            raise ValueError(f"{source} has been altered: '{name}' fails its checksum")
+    return tensors, manifest
+
+
+def _open(path: Path, format: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -44,19 +63,15 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or no safetensors file: {error}") from error
-    if metadata.get("format") != "torch_gemm":
-        raise ValueError(f"{path} was not written by torch_gemm.save")
+    if metadata.get("format") != format or "version" not in metadata:
+        writer = "torch_gemm.save" if format == "torch_gemm" else "a model with a FastGemmConfig"
+        raise ValueError(f"{path} was not written by {writer}")
     if (version := metadata.get("version")) != str(VERSION):
         raise ValueError(f"{path} has file version {version}, which needs a newer torch_gemm")
     text = metadata.get("manifest", "")
     if metadata.get("checksum") != str(zlib.crc32(text.encode())):
         raise ValueError(f"{path} has been altered: its manifest fails its checksum")
-    manifest = json.loads(text)
-    checksums = manifest.pop("checksums")
-    for name in sorted({*checksums, *tensors}):
-        if name not in tensors or checksums.get(name) != _checksum(tensors[name]):
-            raise ValueError(f"{path} has been altered: '{name}' fails its checksum")
-    return tensors, manifest
+    return tensors, json.loads(text)
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..conversion.serving import serve, unserve, update_parents
+from ..conversion.serving import unserve, update_parents
 from ..conversion.slots import Slot, check_model, overlapping
-from ..formats import dtype_name
-from ..nn.converted import Converted
 from ..nn.kinds import why_not
 from ..weight.frozen import FrozenWeight
 from ..weight.swap import swap
 from . import container
-from .weights import as_words, from_words
+from .layers import describe_layers, serve_as_described
+from .weights import as_stored, from_words
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -26,22 +25,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     check_model("save", model)
     places = _places("save", model)
-    tensors, weights, ties = {}, {}, dict[str, str]()
+    tensors, weights, ties = {}, dict[str, Any](), dict[str, str]()
     for tensor, (name, *others) in _names_by_tensor(places).items():
         if tensor.is_meta:
             raise ValueError(f"'{name}' has no values to save")
-        if isinstance(tensor, FrozenWeight) and (saved_form := tensor._saved_form()):
-            tensors[name], weights[name] = as_words(saved_form)
-        else:
-            plain = tensor._ordinary() if isinstance(tensor, FrozenWeight) else tensor
-            tensors[name] = plain.detach().cpu().resolve_conj().contiguous()
+        tensors[name], entry = as_stored(tensor)
+        weights |= {name: entry} if entry else {}
         ties |= dict.fromkeys(others, name)
-    layers = {
-        name: _described(layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, Converted)
-    }
-    container.write(Path(path), tensors, {"weights": weights, "ties": ties, "layers": layers})
+    manifest = {"weights": weights, "ties": ties, "layers": describe_layers(model)}
+    container.write(Path(path), tensors, manifest)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
@@ -53,7 +45,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     check_model("load", model)
     places, modules = _places("load", model), dict(model.named_modules())
     with torch.inference_mode(False):
-        tensors, manifest = container.read(Path(path))
+        tensors, manifest = container.read([Path(path)])
         for name, entry in manifest["weights"].items():
             tensors[name] = from_words(tensors[name], entry)
         tensors |= {name: tensors[first] for name, first in manifest["ties"].items()}
@@ -62,11 +54,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         _install(places, tensors)
     for name, layer in modules.items():
         if described := manifest["layers"].get(name):
-            serve(layer, described["precision"])
-            vars(layer)["_fastgemm_requests"] = {
-                key: request | {"weight_dtype": getattr(torch, request["weight_dtype"], None)}
-                for key, request in described["requests"].items()
-            }
+            serve_as_described(layer, described)
         else:
             unserve(layer)
     update_parents(model)
@@ -100,15 +88,6 @@ def _names_by_tensor(places: dict[str, Slot]) -> dict[Tensor, list[str]]:
     return names
 
 
-def _described(layer: Converted) -> dict[str, Any]:
-    requests = {
-        name: {key: value for key, value in request.items() if key != "hints"}
-        | {"weight_dtype": dtype_name(request["weight_dtype"])}
-        for name, request in layer._fastgemm_requests.items()
-    }
-    return {"precision": layer._fastgemm_precision, "requests": requests}
-
-
 def _mismatch(places: dict[str, Slot], tensors: dict[str, Tensor]) -> str:
     if name := min(places.keys() ^ tensors.keys(), default=None):
         return f"only the {'model' if name in places else 'file'} has '{name}'"
@@ -129,7 +108,7 @@ def _unservable(modules: dict[str, nn.Module], layers: dict[str, Any]) -> str:
     for name in layers:
         layer = modules.get(name)
         reason = "it is missing" if layer is None else why_not(layer)
-        if reason and not isinstance(layer, nn.Embedding):
+        if reason:
             return f"its layer '{name}' cannot be converted: {reason}"
     return ""
 

@@ -49,12 +49,19 @@ class Encoded(NamedTuple):
 
 
 def encode(
-    matrix: Tensor, weight_dtype: torch.dtype | None, device: torch.device, hints: Hints
+    matrix: Tensor,
+    weight_dtype: torch.dtype | None,
+    device: torch.device,
+    hints: Hints,
+    present: Format = ORIGINAL,
 ) -> Encoded:
-    """A CPU `matrix` in the format asked for, or in its first fallback that holds it."""
+    """A CPU `matrix` in the format asked for, or in its first fallback that holds it.
+
+    A fallback that is the `present` format must not round it again, and returns `matrix`.
+    """
     format = WEIGHT_DTYPES[weight_dtype]
     refusals: list[str] = []
-    while format is not ORIGINAL:
+    while format not in (ORIGINAL, present):
         try:
             if format.weight_dtype == weight_dtype or format.bits < 8 * matrix.element_size():
                 return Encoded(
@@ -63,7 +70,7 @@ def encode(
         except DoesNotFit as refusal:
             refusals.append(str(refusal))
         format = format.fallback or ORIGINAL
-    return Encoded(ORIGINAL, matrix, _joined(refusals))
+    return Encoded(format, matrix, _joined(refusals))
 
 
 def ladder(weight_dtype: torch.dtype | None, element_size: int) -> list[torch.dtype | None]:

@@ -21,6 +21,7 @@ class Hints(TypedDict, total=False):
     inputs: Tensor | None  # the typical size of each input feature
     shared: dict[str, Any]  # among layers with one input, for what the last of them chose
     follows: bool  # another of those layers is encoded first
+    by_rows: bool  # no layer multiplies by it, and its rows are looked up
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .dense import FLOAT16
-from .format import DoesNotFit, Format
+from .format import DoesNotFit, Format, Hints
 
 
 class Panels(Format):
@@ -14,6 +14,11 @@ class Panels(Format):
             super().check_gain(matrix, device)
         except DoesNotFit:
             raise DoesNotFit from None  # the fallback is fp16 too
+
+    def encode(self, matrix: Tensor, hints: Hints) -> Tensor:
+        if hints.get("by_rows"):
+            raise DoesNotFit
+        return super().encode(matrix, hints)
 
 
 PANELS = Panels(

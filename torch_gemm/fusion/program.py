@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from ..native import FLOATING
+from ..nn.eager_first import NOT_RUN
 from ..ops.layer_call import run_program
 from ..threads import on_new_thread
 from ..torch_private import any_requires_grad
@@ -20,7 +21,6 @@ from .symbols import Symbol
 from .trace import Call, Opaque, Trace, Unfusable, refuse
 from .vocabulary import Vocabulary
 
-NOT_RUN: Any = object()
 _PLAIN = {type(None), bool, int, float, str}
 _MOST_VARIANTS = 32
 

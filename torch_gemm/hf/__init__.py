@@ -1,1 +1,5 @@
-"""All that knows transformers. Nothing here is imported until a model of that library is met."""
+"""All that knows transformers. Importing it lets `from_pretrained` read our compressed folders."""
+
+from .quantizer import FastGemmConfig
+
+__all__ = ["FastGemmConfig"]

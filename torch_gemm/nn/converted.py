@@ -53,15 +53,30 @@ class Converted(nn.Module):
     _fastgemm_stock_type: ClassVar[type]
     _fastgemm_weights: ClassVar[tuple[str, ...]] = ("weight",)
     _fastgemm_transposed: ClassVar[bool] = False
+    _fastgemm_rank: ClassVar[int] = 2
+    _fastgemm_multiplies: ClassVar[bool] = True
+    _fastgemm_replaces_forward: ClassVar[bool] = True
     _fastgemm_precision: str = "highest"
     _fastgemm_requests: dict[str, Request]  # by weight name
 
+    # These two are also asked of a layer that has yet to get its class.
+
+    @classmethod
+    def _fastgemm_names(cls, layer: nn.Module) -> tuple[str, ...]:
+        return cls._fastgemm_weights
+
+    @classmethod
+    def _fastgemm_is_transposed(cls, layer: nn.Module) -> bool:
+        return cls._fastgemm_transposed
+
     def extra_repr(self) -> str:
-        weights = [w for name in self._fastgemm_weights if (w := getattr(self, name)) is not None]
+        names = self._fastgemm_names(self)
+        weights = [w for name in names if (w := getattr(self, name)) is not None]
         labels = "/".join(dict.fromkeys(map(format_label, weights)))
         precisions = (format_of(w).precision_for(self._fastgemm_precision) for w in weights)
         precision = max(precisions, key=PRECISIONS.index, default=self._fastgemm_precision)
-        parts = [super().extra_repr(), f"format={labels}", f"precision={precision}"]
+        parts = [super().extra_repr(), f"format={labels}"]
+        parts += [f"precision={precision}"] * self._fastgemm_multiplies
         return ", ".join(filter(None, parts))
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -113,8 +128,8 @@ class Converted(nn.Module):
                 continue
             if assigns and (request["tied"] or weight is state[prefix + name]):
                 continue  # the weight now shares its memory with another parameter
-            if format_of(weight) is ORIGINAL and not weight_obstacle(weight):
-                fulfil(request, weight, self._fastgemm_transposed)
+            if format_of(weight) is ORIGINAL and not weight_obstacle(weight, self._fastgemm_rank):
+                fulfil(request, weight, self._fastgemm_is_transposed(self))
                 request["error"] = None
 
 
@@ -151,22 +166,25 @@ def obstacle(layer: nn.Module, kind: type[Converted]) -> str:
     innermost = "_old_forward" if "_hf_hook" in vars(layer) else "forward"
     patched = "forward" in vars(layer) and innermost not in own_forwards(layer)
     definers = [cls for cls in type(layer).__mro__ if "forward" in vars(cls)]  # nn.Module is one
-    if patched or (len(definers) > 2 and type(layer).forward is not kind.forward):
+    overridden = len(definers) > 2 and type(layer).forward is not kind.forward
+    if (patched or overridden) and kind._fastgemm_replaces_forward:
         return "has its own forward"
-    for name in kind._fastgemm_weights:
+    for name in kind._fastgemm_names(layer):
         if name not in layer._parameters:
             return "its weight is computed, as in pruning"
-        if (weight := layer._parameters[name]) is not None and (reason := weight_obstacle(weight)):
+        if (weight := layer._parameters[name]) is not None and (
+            reason := weight_obstacle(weight, kind._fastgemm_rank)
+        ):
             return reason
     return ""
 
 
-def weight_obstacle(weight: Tensor) -> str:
+def weight_obstacle(weight: Tensor, rank: int) -> str:
     if type(weight) not in (nn.Parameter, FrozenWeight) and not is_sharded(weight):
         return f"its weight is a {type(weight).__name__}"
     if weight.dtype not in FLOATING:
         return f"its weight is {dtype_name(weight.dtype)}"
-    if weight.layout != torch.strided or weight.dim() != 2:
+    if weight.layout != torch.strided or weight.dim() != rank:
         return "its weight is not a dense matrix"
     if weight.device.type not in ("cpu", "cuda", "meta"):
         return f"its weight is on {weight.device.type}"

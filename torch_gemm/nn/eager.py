@@ -36,7 +36,16 @@ def native_weight(
         weight = store.read(Geometry.of(weight))
     elif type(weight) is not Parameter and type(weight) is not Tensor:
         return None, 0
-    return (weight.t() if transposed else weight), _DENSE[precision]
+    return (weight.mT if transposed else weight), _DENSE[precision]
+
+
+def native_stack(weight: Tensor, precision: str, transposed: bool) -> tuple[Tensor, int]:
+    """The same for a stack of matrices. Raises RuntimeError where that returns None."""
+    stored, how = native_weight(weight, precision, transposed, torch.float32)
+    if stored is None:
+        raise RuntimeError("the kernels cannot read this weight")
+    is_flat = stored.dim() == 2  # row-major 16-bit
+    return stored.unflatten(0, (len(weight), -1)) if is_flat else stored, how
 
 
 class FastLinearFunction(BareFunction):

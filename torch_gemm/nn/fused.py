@@ -3,13 +3,11 @@
 import functools
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from ..threads import on_new_thread
-from ..torch_private import any_autocast_enabled, hide_from_compiler, is_traced, may_break_graph
 from .converted import Converted
+from .eager_first import NOT_RUN, eager_first
 
 MOST_LAYERS = 12  # those of a decoder block that also attends to an encoder, and some to spare
 
@@ -24,14 +22,15 @@ def may_fuse(module: nn.Module) -> bool:
     if not stock_type.__module__.startswith("transformers.models."):
         return False
     if (
-        isinstance(module, nn.Linear | nn.Embedding | nn.MultiheadAttention)
+        isinstance(module, nn.Linear | nn.Embedding | nn.MultiheadAttention | Converted)
         or hasattr(module, "base_model_prefix")
         or not _library()
     ):
         return False
     parts = list(module.modules())
     is_norm = len(parts) == 1 and "Norm" in stock_type.__name__
-    return is_norm or 0 < sum(isinstance(part, Converted) for part in parts) <= MOST_LAYERS
+    layers = [part for part in parts if isinstance(part, Converted) and part._fastgemm_multiplies]
+    return is_norm or 0 < len(layers) <= MOST_LAYERS
 
 
 @functools.cache
@@ -46,31 +45,11 @@ def _library() -> Any:
 
 
 def fused_forward(stock_type: Any) -> Any:
-    from ..fusion.program import NOT_RUN, run_fused
+    from ..fusion.program import run_fused
 
     library = _library()
 
     def attempt(self: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not library or is_traced() or any_autocast_enabled():
-            return NOT_RUN
-        return run_fused(self, stock_type.forward, library, args, kwargs)
+        return run_fused(self, stock_type.forward, library, args, kwargs) if library else NOT_RUN
 
-    outside_graph = torch.compiler.disable(attempt)
-
-    @functools.wraps(stock_type.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = NOT_RUN
-        if not is_dynamo_compiling():
-            result = attempt(self, args, kwargs)
-        elif _is_inference_on_cpu(*args, *kwargs.values()) and may_break_graph():
-            result = outside_graph(self, args, kwargs)  # which is faster than any graph of it
-        return stock_type.forward(self, *args, **kwargs) if result is NOT_RUN else result
-
-    hide_from_compiler(attempt)
-    hide_from_compiler(forward, callees=False)
-    return forward
-
-
-def _is_inference_on_cpu(first: Any = None, *_: Any) -> bool:
-    on_cpu = isinstance(first, torch.Tensor) and first.is_cpu
-    return on_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    return eager_first(attempt, stock_type, "forward", Fused)

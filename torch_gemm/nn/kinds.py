@@ -8,12 +8,10 @@ from torch import nn
 
 from .attention import Attention
 from .converted import Converted, obstacle
+from .experts import Experts, is_experts
 from .fused import Fused, fused_forward
 from .linear import FastLinear, Projection, TransposedProjection
-
-
-class Lookup(Converted):
-    """An embedding that shares a compressed weight with an output head."""
+from .lookup import Lookup
 
 
 def kind_of(stock_type: type) -> type[Converted] | None:
@@ -27,7 +25,7 @@ def kind_of(stock_type: type) -> type[Converted] | None:
     # No Conv1D can exist unless transformers, which is optional, has been imported.
     if issubclass(stock_type, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())):
         return TransposedProjection
-    return None
+    return Experts if is_experts(stock_type) else None
 
 
 def why_not(layer: nn.Module) -> str:
@@ -35,8 +33,10 @@ def why_not(layer: nn.Module) -> str:
     if isinstance(layer, nn.utils.parametrize.ParametrizationList):  # holds such a layer's weight
         return "parametrized"
     kind = kind_of(type(layer))
-    if kind is None or kind is Lookup:
+    if kind is None:
         return "not a Linear layer"
+    if isinstance(layer, nn.Embedding) and layer.max_norm is not None:
+        return "max_norm writes to it"
     if reason := obstacle(layer, kind):
         return reason
     if isinstance(layer, nn.MultiheadAttention) and (reason := why_not(layer.out_proj)):
@@ -62,13 +62,21 @@ def converted_type(stock_type: type) -> type[Any]:
     if kind is None:  # under its own name, by which transformers knows the blocks of a model
         members |= {"forward": fused_forward(stock_type), "__module__": stock_type.__module__}
         return type(stock_type.__name__, (stock_type, Fused), members)
-    # Attention derives from its stock class, and must come before any subclass's own overrides.
-    bases = (kind,) if issubclass(kind, stock_type) else (kind, stock_type)
+    bases = (stock_type, kind) if kind is Lookup else (kind, stock_type)
+    bases = (kind,) if issubclass(kind, stock_type) else bases
     return type(f"Fast{stock_type.__name__}", bases, members)
 
 
 def type_for(layer: nn.Module) -> type[Converted]:
     return type(layer) if isinstance(layer, Converted) else converted_type(type(layer))  # type: ignore[arg-type]
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    return type_for(layer)._fastgemm_names(layer)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return type_for(layer)._fastgemm_is_transposed(layer)
 
 
 def restore_layer(stock_type: type) -> nn.Module:

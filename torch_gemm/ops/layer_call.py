@@ -1,4 +1,4 @@
-"""_forward, _backward and _run_program: a layer in plain eager mode, where nothing traces it."""
+"""The ops for layers and modules in plain eager mode, where nothing traces them."""
 
 from ..native import FORMAT_NAMES, PRECISIONS, ops
 from ..torch_private import direct
@@ -6,6 +6,7 @@ from .registry import Op, register
 
 forward, backward = direct(ops._forward.default), direct(ops._backward.default)
 run_program = direct(ops._run_program.default)
+grouped_linear, batched_product = direct(ops._grouped_linear.default), direct(ops.bmm.default)
 
 
 def how(precision: str, format: str = "dense", out_features: int = 0, in_features: int = 0) -> int:
@@ -17,3 +18,4 @@ def how(precision: str, format: str = "dense", out_features: int = 0, in_feature
 register(Op(ops._forward.default, on_gpu=True))
 register(Op(ops._backward.default))
 register(Op(ops._run_program.default))
+register(Op(ops._grouped_linear.default))

@@ -12,6 +12,7 @@ from ..formats import ORIGINAL
 from ..torch_private import as_alias, break_graph, real_tensors, schema
 from .geometry import Geometry
 from .products import PRODUCTS
+from .rows import ROWS
 from .store import Store
 from .view import store_of
 
@@ -154,6 +155,8 @@ def _to_copy(weight: Any, **options: Any) -> Tensor | None:
         return None
     if (values := _clone(weight)) is None:
         return None
+    if store.spec.stack:  # experts are served only on the CPU
+        return values.to(device)
     matrix = values.t() if store.spec.transposed else values
     format, stored, _ = formats.encode(matrix.cpu(), store.spec.weight_dtype, device, {})
     if format is ORIGINAL:
@@ -161,18 +164,6 @@ def _to_copy(weight: Any, **options: Any) -> Tensor | None:
     returns = store.current()[0].is_stable
     spec = store.spec if returns else store.spec._replace(weight_dtype=format.weight_dtype)
     return type(weight).of(Store(spec, format, stored.to(device)))
-
-
-def _embedding(weight: Any, indices: Tensor, *_: Any) -> Tensor | None:
-    store = store_of(weight)
-    if store is None or weight._fastgemm_flipped is not False:
-        return None
-    format, stored = store.current()
-    if format is ORIGINAL or indices.dtype not in (torch.int32, torch.int64):
-        return None
-    rows = indices.reshape(-1).long().contiguous()
-    values = format.decode(stored, store.spec.matrix_shape, rows, weight.dtype)
-    return values.view(*indices.shape, store.spec.in_features)
 
 
 def _is_set_to(first: Tensor, second: Tensor) -> bool | None:
@@ -183,8 +174,8 @@ def _is_set_to(first: Tensor, second: Tensor) -> bool | None:
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     **PRODUCTS,
+    **ROWS,
     aten.clone.default: _clone,
     aten._to_copy.default: _to_copy,
-    aten.embedding.default: _embedding,
     aten.is_set_to.default: _is_set_to,
 }

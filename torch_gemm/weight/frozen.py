@@ -2,7 +2,7 @@
 
 import copy
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,21 @@ from .memory import SharedFile
 from .store import Store
 from .swap import swap, user_marks
 from .view import DATA, View
+
+
+class SavedForm(NamedTuple):
+    """The arguments of `restore_weight`."""
+
+    stored: Tensor
+    out_features: int
+    in_features: int
+    transposed: bool
+    dtype: torch.dtype
+    weight_dtype: torch.dtype | None
+    requires_grad: bool
+    format_name: str
+    marks: dict[str, Any]
+    stack: int
 
 
 class FrozenWeight(View):
@@ -137,20 +152,21 @@ class FrozenWeight(View):
         """A compressed parameter keeps its format. Anything else is saved as an ordinary tensor."""
         if (arguments := self._saved_form()) is None:
             return self._ordinary().__reduce_ex__(protocol)
-        return restore_weight, arguments
+        return restore_weight, tuple(arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if (arguments := self._saved_form()) is None:
             return copy.deepcopy(self._ordinary(), memo)
-        return restore_weight(arguments[0].clone(), *copy.deepcopy(arguments[1:], memo))
+        return restore_weight(arguments.stored.clone(), *copy.deepcopy(arguments[1:], memo))
 
-    def _saved_form(self) -> tuple[Any, ...] | None:
+    def _saved_form(self) -> SavedForm | None:
         store = self._fastgemm_store
         format, stored = store.current()
         is_whole = self._fastgemm_flipped is store.spec.transposed
         if format is ORIGINAL or not is_whole or not isinstance(self, nn.Parameter):
             return None
-        return stored, *store.spec, self.requires_grad, format.name, user_marks(self)
+        rest = {"requires_grad": self.requires_grad, "format_name": format.name}
+        return SavedForm(stored, **store.spec._asdict(), **rest, marks=user_marks(self))
 
     def _ordinary(self) -> Tensor:
         store, view = self._fastgemm_store, Geometry.of(self)
@@ -175,13 +191,16 @@ def restore_weight(
     requires_grad: bool,
     format_name: str | None = None,
     marks: dict[str, Any] | None = None,
+    stack: int = 0,
 ) -> nn.Parameter:
     """Builds a compressed parameter. Pickles call this, so its arguments are only ever added to."""
     format_name = format_name or _unnamed_format(stored)
     if format_name not in FORMATS or weight_dtype not in WEIGHT_DTYPES:
         raise RuntimeError(f"A weight in the format '{format_name}' needs a newer torch_gemm.")
     format, device = FORMATS[format_name], stored.device
-    spec = Spec(out_features, in_features, transposed, dtype, weight_dtype)
+    if stack < 0 or out_features % (stack or 1):
+        raise RuntimeError(f"A weight of {out_features} rows is no stack of {stack} matrices.")
+    spec = Spec(out_features, in_features, transposed, dtype, weight_dtype, stack)
     weight: Tensor
     if stored.is_meta:  # by torch.load(map_location=...), as below
         weight = torch.empty(spec.whole.size, dtype=dtype, device=device)

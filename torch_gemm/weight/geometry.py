@@ -38,13 +38,23 @@ class Block(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """How the stored [out_features, in_features] matrix stands for a contiguous weight."""
+    """How the stored [out_features, in_features] matrix stands for a contiguous weight.
+
+    A 3-D weight is a stack of matrices, whose output features are stored one after another.
+    """
 
     out_features: int
     in_features: int
     transposed: bool  # the weight is [in_features, out_features], as in Conv1D
     dtype: torch.dtype  # the dtype that the weight reports
     weight_dtype: torch.dtype | None  # asked for, and tried again on another device
+    stack: int = 0  # the first size of a 3-D weight
+
+    @classmethod
+    def of(cls, weight: Tensor, transposed: bool, weight_dtype: torch.dtype | None) -> "Spec":
+        *stack, n, k = weight.shape
+        n, k = (k, n) if transposed else (n, k)
+        return cls(n * max(stack, default=1), k, transposed, weight.dtype, weight_dtype, *stack)
 
     @classmethod
     def of_foreign(cls, dtype: torch.dtype) -> "Spec":
@@ -60,9 +70,22 @@ class Spec(NamedTuple):
         return self.out_features, self.in_features
 
     @property
+    def height(self) -> int:
+        """The output features of one matrix."""
+        return self.out_features // (self.stack or 1)
+
+    @property
     def whole(self) -> Geometry:
-        shape = self.matrix_shape[::-1] if self.transposed else self.matrix_shape
-        return Geometry(shape, (shape[1], 1), 0, self.dtype)
+        sides = self.height, self.in_features
+        rows, width = sides[::-1] if self.transposed else sides
+        if self.stack:
+            return Geometry((self.stack, rows, width), (rows * width, width, 1), 0, self.dtype)
+        return Geometry((rows, width), (width, 1), 0, self.dtype)
+
+    def matrices(self, whole: Tensor) -> Tensor:
+        """A view of the weight as [matrices, height, in_features]."""
+        whole = whole if self.stack else whole[None]
+        return whole.mT if self.transposed else whole
 
     @property
     def nbytes(self) -> int:
@@ -72,13 +95,16 @@ class Spec(NamedTuple):
         """The rectangle that a 2-D view is, if it is one."""
         if len(view.size) != 2 or 0 in view.size or view.dtype != self.dtype:
             return None
-        width = self.out_features if self.transposed else self.in_features
+        width = self.height if self.transposed else self.in_features
         top, left = divmod(int(view.offset), width)
+        if self.transposed:  # whose matrices lie side by side in the stored one
+            matrix, top = divmod(top, self.in_features)
         for flipped in (False, True):
             (rows, columns), (down, across), _, _ = view.transposed() if flipped else view
             if (rows == 1 or down == width) and (columns == 1 or across == 1):
-                if left + columns > width:
+                if left + columns > width or (self.transposed and top + rows > self.in_features):
                     continue
+                left += matrix * width if self.transposed else 0
                 sides = range(top, top + rows), range(left, left + columns)
                 features, inputs = sides[::-1] if self.transposed else sides
                 return Block(features, inputs, flipped != self.transposed)

@@ -44,16 +44,16 @@ def compress(
         return "shared with other processes"
     if store is None and _is_held_by_ddp(weight):
         return "held by DistributedDataParallel"
+    if shard.dim() > 2 and not shard.is_cpu:
+        return "experts are compressed only on the CPU"
 
-    format, stored, note = _encode(shard, weight_dtype, transposed, hints)
+    spec = Spec.of(shard, transposed, weight_dtype)
+    format, stored, note = _encode(shard, spec, hints)
     if format is ORIGINAL:
         thaw(weight)
-        return note
-    if format is format_of(weight):  # the same fallback as before, which must not round again
-        return note
-    n, k = shard.shape[::-1] if transposed else shard.shape
-    with torch.inference_mode(False):
-        _install(shard, Spec(n, k, transposed, shard.dtype, weight_dtype), format, stored)
+    elif format is not format_of(weight):
+        with torch.inference_mode(False):
+            _install(shard, spec, format, stored)
     return note
 
 
@@ -72,14 +72,16 @@ def compressed_copy(
     return copy if changed else weight, note
 
 
-def _encode(weight: Tensor, weight_dtype: torch.dtype, transposed: bool, hints: Hints) -> Encoded:
+def _encode(weight: Tensor, spec: Spec, hints: Hints) -> Encoded:
     def encode() -> Encoded:
         values = weight.detach()
         if isinstance(weight, FrozenWeight):
             values = weight._fastgemm_store.read(Geometry.of(weight))
-        matrix = (values.t() if transposed else values).cpu()
-        format, stored, note = formats.encode(matrix, weight_dtype, weight.device, hints)
-        return Encoded(format, stored if format is ORIGINAL else stored.to(weight.device), note)
+        matrix, present = spec.matrices(values).flatten(0, 1).cpu(), format_of(weight)
+        format, stored, note = formats.encode(
+            matrix, spec.weight_dtype, weight.device, hints, present
+        )
+        return Encoded(format, stored if stored is matrix else stored.to(weight.device), note)
 
     if not weight.is_cpu:
         with torch.inference_mode(False):
@@ -91,7 +93,9 @@ def _install(weight: Tensor, spec: Spec, format: Format, stored: Tensor) -> None
     if isinstance(weight, FrozenWeight):
         store = weight._fastgemm_store
         foreign = store.spec.is_foreign and Tensor.untyped_storage(weight).nbytes() == spec.nbytes
-        if (foreign or store.spec[:4] == spec[:4]) and Geometry.of(weight) == spec.whole:
+        if (foreign or store.spec._replace(weight_dtype=spec.weight_dtype) == spec) and Geometry.of(
+            weight
+        ) == spec.whole:
             weight._alias(FrozenWeight.of(store, spec.whole))  # lets go of any memory of its own
             store.replace(spec, format, stored)
         else:

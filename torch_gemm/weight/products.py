@@ -4,6 +4,7 @@ Each takes the arguments of an op, and returns None where it cannot do without a
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -118,6 +119,28 @@ def _bmm(a: Tensor, b: Tensor) -> Tensor | None:
     return None if result is None else result.mT.contiguous()
 
 
+def _grouped_mm(
+    a: Tensor, b: Tensor, ends: Any = None, *rest: Any, **options: Any
+) -> Tensor | None:
+    """Runs of rows, each by its own matrix of a stack."""
+    fits = a.dim() == 2 and b.dim() == 3 and ends is not None and a.dtype == b.dtype
+    if (
+        not fits
+        or any(x is not None for x in (*rest, *options.values()))
+        or type(ends) is not Tensor
+    ):
+        return None
+    size, stride, offset, dtype = Geometry.of(b)
+    result = a.new_zeros(len(a), size[2])
+    for index, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if end > first:
+            matrix = Geometry(size[1:], stride[1:], offset + index * stride[0], dtype)
+            if (part := _multiply(a[first:end], store_of(b), matrix.transposed())) is None:
+                return None
+            result[first:end] = part
+    return result
+
+
 def _in_one_dtype(product: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
     """ATen refuses mixed types."""
 
@@ -136,4 +159,5 @@ PRODUCTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.mv.default: _in_one_dtype(_mv),
     aten.addmv.default: _in_one_dtype(_addmv),
     aten.bmm.default: _in_one_dtype(_bmm),
+    aten._grouped_mm.default: _grouped_mm,
 }

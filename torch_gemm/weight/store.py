@@ -106,15 +106,16 @@ class Store:
 
     def decoded(self, view: Geometry, format: Format, stored: Tensor) -> Tensor:
         """In new memory. Only the rows that the view touches are decoded."""
-        features, width = range(self.spec.out_features), self.spec.in_features
-        if self.spec.transposed:
-            values = self._decode(format, stored, features).t().contiguous()
-            return values.as_strided(view.size, view.stride, view.offset)
-        features = range(view.offset // width, -(-view.reach() // width))
         if 0 in view.size:
             return stored.new_empty(view.size, dtype=view.dtype)
+        spec = self.spec
+        height = spec.height if spec.transposed else 1  # of what is decoded whole
+        size = height * spec.in_features
+        features = range(view.offset // size * height, -(-view.reach() // size) * height)
         values = self._decode(format, stored, features)
-        return values.as_strided(view.size, view.stride, view.offset % width)
+        if spec.transposed:
+            values = values.view(-1, height, spec.in_features).mT.contiguous()
+        return values.as_strided(view.size, view.stride, view.offset % size)
 
     def mirror(self) -> UntypedStorage:
         with self.lock:
@@ -215,11 +216,11 @@ class Store:
 
     def _beside_decoded(self, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each block of `whole`, with the compressed form's values for it."""
-        matrix = whole.t() if self.spec.transposed else whole
-        step = -(-_BLOCK // self.spec.in_features // 64) * 64
-        for first in range(0, len(matrix), step):
-            rows = range(first, min(first + step, len(matrix)))
-            yield matrix[first : rows.stop], self._decode(*self._state, rows)
+        step, height = -(-_BLOCK // self.spec.in_features // 64) * 64, self.spec.height
+        for index, matrix in enumerate(self.spec.matrices(whole)):
+            for first in range(0, height, step):
+                rows = range(index * height + first, index * height + min(first + step, height))
+                yield matrix[first : first + step], self._decode(*self._state, rows)
 
     def _decode(self, format: Format, stored: Tensor, rows: range) -> Tensor:
         indices = torch.arange(rows.start, rows.stop, device=stored.device)

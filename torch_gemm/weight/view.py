@@ -38,7 +38,7 @@ class View(Tensor):
         with torch.inference_mode(False):
             self = make_wrapper(cls, view, store.device, memory)
         flipped = transposed if view == whole else None
-        if flipped is None and view == whole.transposed():
+        if flipped is None and not store.spec.stack and view == whole.transposed():
             flipped = not transposed
         self._fastgemm_store, self._fastgemm_flipped = store, flipped
         return self

@@ -45,18 +45,18 @@ FASTGEMM_NOINLINE void decode_panel(const Weight& weight, Range features, Range 
   }
 }
 
-// Row i of `out`, whose rows are contiguous, becomes row rows[i] of the weight.
-inline void decode_rows(const Weight& weight, std::span<const int64_t> rows, const Matrix& out) {
-  const int64_t count = std::ssize(rows), k = weight.k, stride = out.row_stride;
+// The picks are in the order of their rows. The rows of `out` are contiguous.
+inline void decode_rows(const Weight& weight, std::span<const Pick> picks, const Matrix& out) {
+  const int64_t count = std::ssize(picks), k = weight.k, stride = out.row_stride;
   for (int64_t first = 0, end = 0; first < count; first = end) {
-    const int64_t feature = rows[first] / kLanes * kLanes;
-    while (end < count && rows[end] / kLanes * kLanes == feature) ++end;
+    const int64_t feature = picks[first].row / kLanes * kLanes;
+    while (end < count && picks[end].row / kLanes * kLanes == feature) ++end;
     with_type(out.dtype, [&](auto type) {
       auto* const to = static_cast<decltype(type)*>(out.data);
       decode_along_rows(weight, feature, {0, k},
                         [&](int64_t input, const Vec* v) __attribute__((always_inline)) {
-                          for (int64_t i = first; i < end; ++i)
-                            store(to + i * stride + input, v[rows[i] - feature], k - input);
+                          for (const Pick& pick : picks.subspan(first, end - first))
+  store(to + pick.place * stride + input, v[pick.row - feature], k - input);
                         });
     });
   }
