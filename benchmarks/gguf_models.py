@@ -16,15 +16,20 @@ SHAPES = {
     "360M": (960, 2560, 32, 15, 5, 49152),
     "1B": (2048, 8192, 16, 32, 8, 128256),
 }
+# The same for Mixtral's architecture, and then the experts and how many of them a token takes.
+MIXTURES = {
+    "32 experts": (1024, 512, 12, 16, 8, 49152, 32, 8),
+    "8 experts": (1024, 3584, 8, 16, 4, 32000, 8, 2),
+}
 CONTEXT = 2304
 
 
-def random_llama(name: str, dtype: torch.dtype) -> transformers.LlamaForCausalLM:
+def random_llama(name: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
     keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    sizes = dict(zip([*keys.split(), "vocab_size"], SHAPES[name], strict=True))
-    config = transformers.LlamaConfig(
-        **sizes, tie_word_embeddings=True, max_position_embeddings=CONTEXT
-    )
+    keys += " vocab_size num_local_experts num_experts_per_tok"
+    sizes = dict(zip(keys.split(), (SHAPES | MIXTURES)[name], strict=False))
+    kind = transformers.MixtralConfig if name in MIXTURES else transformers.LlamaConfig
+    config = kind(**sizes, tie_word_embeddings=True, max_position_embeddings=CONTEXT)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.to_empty(device="cpu").tie_weights()
@@ -32,13 +37,13 @@ def random_llama(name: str, dtype: torch.dtype) -> transformers.LlamaForCausalLM
     noise = torch.randn(1 << 20) * 0.02  # drawing a billion numbers would take longer than the race
     for weight in model.parameters():
         for part in weight.data.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)]) if weight.dim() == 2 else part.fill_(1)
+            part.copy_(noise[: len(part)]) if weight.dim() > 1 else part.fill_(1)
     return model.eval()
 
 
 def write_gguf(name: str, kind: str, path: Path) -> None:
     """As llama.cpp's quantizer does it, the tied head of a Q4_0 model is wider: here Q8_0."""
-    width, inner, layers, heads, key_heads, vocabulary = SHAPES[name]
+    width, inner, layers, heads, key_heads, vocabulary, *experts = (SHAPES | MIXTURES)[name]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(width)
@@ -50,19 +55,33 @@ def write_gguf(name: str, kind: str, path: Path) -> None:
     writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("none")
 
-    def matrix(label: str, rows: int, cols: int, kind: str = kind) -> None:
-        stored = gguf.GGMLQuantizationType[kind]
-        some = gguf.quantize(np.random.randn(64, cols).astype("f4") * 0.02, stored)
-        writer.add_tensor(f"{label}.weight", np.tile(some, (rows // 64, 1)), raw_dtype=stored)
+    if experts:
+        writer.add_expert_count(experts[0])
+        writer.add_expert_used_count(experts[1])
 
-    matrix("token_embd", vocabulary, width, "Q8_0" if kind == "Q4_0" else kind)
+    def matrix(label: str, *shape: int, kind: str = kind) -> None:
+        stored = gguf.GGMLQuantizationType[kind]
+        some = gguf.quantize(np.random.randn(64, shape[-1]).astype("f4") * 0.02, stored)
+        values = np.tile(some, (*shape[:-2], shape[-2] // 64, 1))
+        writer.add_tensor(f"{label}.weight", values, raw_dtype=stored)
+
+    matrix("token_embd", vocabulary, width, kind="Q8_0" if kind == "Q4_0" else kind)
     writer.add_tensor("output_norm.weight", np.ones(width, "f4"))
     keys = width // heads * key_heads
     shapes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-    shapes |= {"attn_output": (width, width), "ffn_gate": (inner, width), "ffn_up": (inner, width)}
+    shapes |= {"attn_output": (width, width)}
+    for label, shape in {
+        "gate": (inner, width),
+        "up": (inner, width),
+        "down": (width, inner),
+    }.items():
+        shapes[f"ffn_{label}" + "_exps" * bool(experts)] = (*experts[:1], *shape)
     for layer in range(layers):
-        for label, shape in (shapes | {"ffn_down": (width, inner)}).items():
+        for label, shape in shapes.items():
             matrix(f"blk.{layer}.{label}", *shape)
+        if experts:
+            router = np.random.randn(experts[0], width).astype("f4") * 0.02
+            writer.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", router)
         for label in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{label}.weight", np.ones(width, "f4"))
     writer.write_header_to_file()
