@@ -4,9 +4,9 @@ TORCH_GEMM_CUDA=0 skips the CUDA library and =1 demands it. Otherwise it is buil
 """
 
 import os
-import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from setuptools.errors import CompileError
 from torch.utils.cpp_extension import (
     BuildExtension,
     CppExtension,
+    _get_cuda_arch_flags,
     get_cxx_compiler,
     include_paths,
     library_paths,
@@ -30,6 +31,8 @@ STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
 CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", STABLE_ABI]
 # gcc 12 warns about its own AVX-512 headers.
 CXX_FLAGS += ["-Wno-uninitialized"]
+if sys.platform == "darwin":  # the first whose C++ library has std::pmr
+    CXX_FLAGS += ["-mmacosx-version-min=14.0"]
 NVCC = f"{os.environ['CUDA_HOME']}/bin/nvcc" if "CUDA_HOME" in os.environ else "nvcc"
 CUDA_WANTED = os.environ.get("TORCH_GEMM_CUDA") or "auto"
 if CUDA_WANTED not in ("0", "1", "auto"):
@@ -52,14 +55,22 @@ def cuda_obstacle() -> str | None:
     return None
 
 
+def architecture_flags() -> list[str]:
+    """TORCH_CUDA_ARCH_LIST as PyTorch reads it, or else what torch itself has, from Volta on."""
+    if os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        return _get_cuda_arch_flags()
+    # torch.cuda.get_arch_list is empty where no GPU is visible.
+    codes = {code.rstrip("af") for code in torch._C._cuda_getArchFlags().split()}
+    numbers = sorted(n for n in {int(code.partition("_")[2]) for code in codes} if n >= 70)
+    targets = [(number, "sm") for number in numbers] + [(numbers[-1], "compute")]
+    return [f"-gencode=arch=compute_{number},code={kind}_{number}" for number, kind in targets]
+
+
 def nvcc_command(library: Extension, target: str) -> list[str]:
     """nvcc links its own runtime statically, so the library does not depend on torch's."""
     command = [NVCC, "-shared", "-std=c++20", "-O2", "--expt-relaxed-constexpr", "--threads=0"]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden", STABLE_ABI, "-DUSE_CUDA"]
-    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX"
-    for number, ptx in re.findall(r"(\d+[af]?)(\+PTX)?", architectures.replace(".", "")):
-        code = f"sm_{number},compute_{number}" if ptx else f"sm_{number}"
-        command.append(f"-gencode=arch=compute_{number},code=[{code}]")
+    command += architecture_flags()
     command += [f"-I{folder}" for folder in (CSRC, *include_paths())]
     command += [f"-L{folder}" for folder in library_paths()]
     command += [*library.sources, "csrc/cuda/launch.cu"]

@@ -107,12 +107,13 @@ def describe(record: Record) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--largest", type=float, default=torch.inf, help="in multiply-adds")
     options = parse_options(parser)
     if not (HAS_CUDA_LIBRARY and torch.cuda.is_available()):
         raise SystemExit(f"This benchmark needs a GPU. CUDA: {cuda_status()}")
     records = []
     for types in options.types:
-        for shape in SHAPES:
+        for shape in (s for s in SHAPES if s.m * s.n * s.k <= options.largest):
             records.append(measure(shape, types))
             progress("  ".join(describe(records[-1])))
 

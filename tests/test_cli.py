@@ -79,3 +79,10 @@ def test_a_folder_without_a_model_is_a_plain_error(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["bench", str(tmp_path)])
     assert f"Cannot run '{tmp_path}'" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_bench_says_why(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench", "--device", "cuda"])
+    assert "Cannot run on a GPU. CUDA: " in capsys.readouterr().err

@@ -29,7 +29,7 @@ def run(*command, cwd=None, **environment):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 def test_cuda_kernels_compile_without_local_memory(tmp_path, architecture):
     options = [f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-o", tmp_path / "kernels.cubin"]
     status, log = run(*NVCC, *options, ROOT / "csrc/cuda/launch.cu")
@@ -69,6 +69,23 @@ def test_a_wrong_cuda_switch_is_an_error():
     assert status != 0 and "TORCH_GEMM_TENSOR_CORES must be 0 or 1, not 'yes'" in log
 
 
+def build_with(folder, release, **environment):
+    """setup.py on a CUDA build of torch, with an nvcc that prints its arguments and fails."""
+    if release:
+        nvcc = folder / "bin/nvcc"
+        nvcc.parent.mkdir()
+        nvcc.write_text(f'#!/bin/sh\necho "release {release}, V" "$@"\n[ "$1" = --version ]\n')
+        nvcc.chmod(0o755)
+    script = """if True:
+        import runpy, torch, torch.utils.cpp_extension as extension
+        torch.version.cuda = "13.0"
+        torch._C._cuda_getArchFlags = lambda: "sm_60 sm_75 sm_90a sm_120 compute_120"
+        extension.BuildExtension.build_extension = lambda *_: None  # skips the CPU library
+        runpy.run_path("setup.py")"""
+    command = [sys.executable, "-c", script, "build_ext", "-b", folder, "-t", folder]
+    return run(*command, cwd=ROOT, CUDA_HOME=str(folder), **environment)
+
+
 @pytest.mark.parametrize(
     ("wanted", "release", "message"),
     [
@@ -78,16 +95,20 @@ def test_a_wrong_cuda_switch_is_an_error():
     ],
 )
 def test_an_unusable_nvcc_fails_only_a_build_that_demands_cuda(tmp_path, wanted, release, message):
-    if release:
-        nvcc = tmp_path / "bin/nvcc"
-        nvcc.parent.mkdir()
-        nvcc.write_text(f'#!/bin/sh\necho "release {release}, V"\n[ "$1" = --version ]\n')
-        nvcc.chmod(0o755)
-    script = """if True:
-        import runpy, torch, torch.utils.cpp_extension as extension
-        torch.version.cuda = "13.0"
-        extension.BuildExtension.build_extension = lambda *_: None  # skips the CPU library
-        runpy.run_path("setup.py")"""
-    command = [sys.executable, "-c", script, "build_ext", "-b", tmp_path, "-t", tmp_path]
-    status, log = run(*command, cwd=ROOT, CUDA_HOME=str(tmp_path), TORCH_GEMM_CUDA=wanted)
+    status, log = build_with(tmp_path, release, TORCH_GEMM_CUDA=wanted)
     assert message in log and (status != 0) == (wanted == "1"), log
+
+
+@pytest.mark.parametrize(
+    ("asked", "codes"),
+    [
+        ("", {"sm_75", "sm_90", "sm_120", "compute_120"}),
+        ("Ampere", {"sm_80", "sm_86", "compute_86"}),
+        ("7.5;9.0a", {"sm_75", "sm_90a"}),
+        ("Amber", set()),
+    ],
+)
+def test_the_architectures_that_are_built(tmp_path, asked, codes):
+    _, log = build_with(tmp_path, "13.0", TORCH_CUDA_ARCH_LIST=asked)
+    assert set(re.findall(r",code=(\w+)", log)) == codes
+    assert ("Unknown CUDA arch (Amber)" in log) == (not codes)

@@ -74,10 +74,11 @@ def test_cuda_ops_through_the_real_binding(tmp_path):
         [*flags, *(f"-I{folder}" for folder in include_paths())],
         ["-shared", *(f"-L{folder}" for folder in library_paths()), "-ltorch_cpu"],
     )
-    run = subprocess.run(
-        [sys.executable, HERE / "pytest_on_emulator.py", library, ROOT / "tests/test_cuda_ops.py"],
-        env={**os.environ, "TORCH_GEMM_EMULATED": "1", "TORCH_GEMM_CASES": "60"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr
+    command = [sys.executable, HERE / "pytest_on_emulator.py", library, "tests/test_cuda_ops.py"]
+    environment = os.environ | {"TORCH_GEMM_EMULATED": "1", "TORCH_GEMM_CASES": "60"}
+    for code, chosen in [(None, "test"), ("0", "random or built"), ("75", "built")]:
+        settings = environment | ({"EMULATED_CODE": code} if code else {})
+        run = subprocess.run(
+            [*command, "-k", chosen], cwd=ROOT, env=settings, capture_output=True, text=True
+        )
+        assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr

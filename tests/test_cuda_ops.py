@@ -96,6 +96,9 @@ def test_a_stored_weight_is_refused():
         ((1, 4096, 4096), (f32, f16), "stream", "stream"),
         ((32, 4096, 4096), (f32, f16), "fma", "tf32_2x1"),
         ((32, 4096, 4096), (f32, f32), "fma", "tf32_2x2"),
+        ((64, 4096, 4096), (f32, f16), "fma", "tf32_2x1"),
+        ((96, 4096, 4096), (f32, f16), "aten", "tf32_2x1"),
+        ((128, 512, 4096), (f32, f16), "fma", "tf32_2x1"),
         ((128, 4096, 4096), (f32, f32), "aten", "tf32_2x2"),
         ((32, 4096, 4096), (bf16, bf16), "aten", "aten"),
         ((64, 256, 7168), (bf16, bf16), "aten", "bf16"),
@@ -164,16 +167,28 @@ def test_the_hand_over_copies_no_operand(dtype, rounds_parts, calls):
     assert seen == calls
 
 
-@pytest.mark.parametrize(
-    ("dtype", "setting", "value"),
-    [(f32, "fp32_precision", "tf32"), (f16, "allow_fp16_accumulation", True)],
-)
-def test_global_settings_that_would_break_a_contract_stop_the_hand_over(dtype, setting, value):
-    a, b = randn(512, 264, dtype=dtype), randn(264, 512, dtype=dtype)
-    with cublas_setting(setting, value):
+def test_fp16_sums_stop_the_hand_over():
+    a, b = randn(512, 264, dtype=f16), randn(264, 512, dtype=f16)
+    with cublas_setting("allow_fp16_accumulation", True):
         assert ops._cuda_plan(a, b, "highest") != "aten"
-        assert (ops._cuda_plan(a, b, "high") == "aten") == (dtype == f32)
         assert_product(ops.mm(a, b), a, b)
+
+
+@pytest.mark.parametrize("dtype", [f32, f16])
+def test_with_tf32_allowed_only_one_tile_of_rows_stays(dtype):
+    a, b = randn(40, 1024), randn(1024, 2048, dtype=dtype)
+    assert ops._cuda_plan(a, b, "highest") != "aten"
+    with cublas_setting("fp32_precision", "tf32"):
+        assert ops._cuda_plan(a, b, "highest") == "aten"
+        assert ops._cuda_plan(a[:32], b.repeat(1, 2), "highest") != "aten"
+        assert_product(ops.mm(a, b), a, b, precision="high")
+
+
+@pytest.mark.skipif("EMULATED_CODE" not in os.environ, reason="for test_cuda_emulated.py")
+def test_kernels_follow_the_code_that_was_built():
+    ops._select_cuda(tensor_cores=True, hand_over=False)
+    want = {"0": "aten", "75": "fma"}[os.environ["EMULATED_CODE"]]
+    assert ops._cuda_plan(randn(32, 512), randn(512, 64), "highest").split()[0] == want
 
 
 def test_operands_that_aten_would_rearrange_are_not_handed_over():
@@ -186,11 +201,9 @@ def test_operands_that_aten_would_rearrange_are_not_handed_over():
 def test_mixed_types_are_widened_for_cublas_only_where_many_rows_pay_for_it(dtypes):
     x, weight = randn(512, 264, dtype=dtypes[0]), randn(512, 264, dtype=dtypes[1])
     assert ops._cuda_plan(x, weight.T, "highest") == "aten"
-    assert ops._cuda_plan(x[:500], weight[:500].T, "highest") != "aten"
+    assert ops._cuda_plan(x[:64], weight.repeat(9, 1).T, "highest") != "aten"
     bias = randn(512)
     assert_product(ops.linear(x, weight, bias), x, weight.T, c=bias)
-    with cublas_setting("fp32_precision", "tf32"):
-        assert ops._cuda_plan(x, weight.T, "highest") != "aten"
 
 
 @needs_gpu

@@ -62,8 +62,10 @@ def test_older_x86_processors_fall_back(tmp_path):
     require("qemu-x86_64")
     program = build(tmp_path, "g++", "-O2")
     assert paths_checked(program, cases=2000, threads=2) == ops._supported_isas()
-    for cpu, paths in [("Haswell", ["avx2", "portable"]), ("Nehalem", ["portable"])]:
-        assert paths_checked("qemu-x86_64", "-cpu", cpu, program, cases=100, threads=2) == paths
+    with_avx2 = {"Haswell": 100, "Dhyana": 10, "Haswell,vendor=CentaurHauls": 10}
+    for cpu, cases in (with_avx2 | {"Nehalem": 100, "Haswell,-xsave": 10}).items():
+        paths = paths_checked("qemu-x86_64", "-cpu", cpu, program, cases=cases, threads=2)
+        assert paths == ["avx2"] * (cpu in with_avx2) + ["portable"]
 
 
 @on_x86

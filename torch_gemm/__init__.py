@@ -11,12 +11,14 @@ from .ops.addmm import addmm
 from .ops.bmm import bmm
 from .ops.linear import linear
 from .ops.mm import mm
+from .version import __version__
 from .weight.frozen import FrozenWeight, restore_weight
 
 __all__ = [
     "FastLinear",
     "FrozenWeight",
     "Summary",
+    "__version__",
     "addmm",
     "bmm",
     "convert",

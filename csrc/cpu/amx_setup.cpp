@@ -27,9 +27,7 @@ bool has_full_tiles() {
 }
 
 bool system_saves_tiles() {
-  unsigned low, high;
-  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-  return bit(low, kTileConfigState) && bit(low, kTileDataState);
+  return bit(saved_states(), kTileConfigState) && bit(saved_states(), kTileDataState);
 }
 
 void run_route(std::string_view route, const Problem& problem, const Machine& machine) {

@@ -14,13 +14,18 @@ namespace fastgemm::cpu {
 namespace {
 
 #if defined(__x86_64__)
-// __builtin_cpu_supports also checks that the operating system saves the wide registers.
+// The compilers' own tests find no feature at all on a processor whose maker they do not know.
 void add_x86_machines(std::vector<Machine>& machines) {
-  const bool f16c = bit(Cpuid(1, 0).ecx, 29);
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !f16c) return;
-  const Cpuid leaf7(7, 0);
+  const Cpuid leaf1(1, 0), leaf7(7, 0);
+  const auto has_all = [](unsigned word, unsigned bits) { return (word & bits) == bits; };
+  constexpr unsigned kAvxStates = 0x06, kAvx512States = 0xe6;
+  if (!has_all(saved_states(), kAvxStates) || !has_all(leaf1.ecx, bit_AVX | bit_FMA | bit_F16C) ||
+      !has_all(leaf7.ebx, bit_AVX2))
+    return;
   const unsigned more = leaf7.eax >= 1 ? Cpuid(7, 1).eax : 0;
-  const bool amd = __builtin_cpu_is("amd");
+  constexpr unsigned kHygon = 0x6f677948;  // "Hygo", whose cores are AMD's
+  const unsigned maker = Cpuid(0, 0).ebx;
+  const bool amd = maker == signature_AMD_ebx || maker == kHygon;
   const auto add = [&](Machine best, float base_int16_speedup) {
     best.widening = amd ? 0 : 0.5f;  // AMD converts on its adders, Intel on a multiplier's port
     best.expanding = amd ? 1.5f : 2.5f;
@@ -33,8 +38,8 @@ void add_x86_machines(std::vector<Machine>& machines) {
   };
   // Without VNNI, vpmaddwd needs a vpaddd, which on Intel competes for the multiplier's ports.
   // Intel's vdpbf16ps has half the rate of its FMA instructions, so it gains nothing there.
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (has_all(saved_states(), kAvx512States) &&
+      has_all(leaf7.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     add({"avx512", &kAvx512Kernels, bit(leaf7.ecx, 11), amd && bit(more, 5), 2}, amd ? 1.7f : 1);
   }
   add({"avx2", &kAvx2Kernels, bit(more, 4), false, 2}, amd ? 1.7f : 1.4f);

@@ -15,4 +15,12 @@ struct Cpuid {
 
 constexpr bool bit(unsigned word, int index) { return word >> index & 1; }
 
+// XCR0: the registers that the operating system saves.
+inline unsigned saved_states() {
+  if (!bit(Cpuid(1, 0).ecx, 27)) return 0;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
 }  // namespace fastgemm::cpu

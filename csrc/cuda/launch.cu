@@ -83,10 +83,18 @@ void launch_grid(const Entry& entry, Job job, int64_t blocks, int64_t parts, con
 }  // namespace
 
 Device query_device(int index) {
-  int multiprocessors, major;
+  int multiprocessors;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
-  return {multiprocessors, major >= 8};
+  // Code for an older architecture may run on this one, and then has no tensor-core instructions.
+  cudaFuncAttributes code;
+  const cudaError_t status = cudaFuncGetAttributes(&code, reduce_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+    return {.multiprocessors = multiprocessors, .tensor_cores = false, .has_code = false};
+  }
+  check(status);
+  return {multiprocessors, code.ptxVersion >= 80};
 }
 
 void launch(const Problem& given, const Plan& plan, const Device& device, float* workspace,

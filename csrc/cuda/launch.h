@@ -5,9 +5,9 @@
 
 namespace fastgemm::cuda {
 
-// Both throw std::runtime_error if the CUDA runtime reports an error.
+// Both work on the current device, and throw std::runtime_error for an error of the CUDA runtime.
 Device query_device(int index);
-// On the current device. `workspace` holds plan.workspace elements, which need no initial value.
+// `workspace` holds plan.workspace elements, which need no initial value.
 void launch(const Problem& problem, const Plan& plan, const Device& device, float* workspace,
             void* stream);
 

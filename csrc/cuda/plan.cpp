@@ -93,10 +93,10 @@ bool cublas_can_read(const Problem& problem) {
     return source.inner_stride == 1 && (outer == 1 || source.outer_stride >= inner) &&
            std::max({inner, outer, source.outer_stride}) <= INT32_MAX;
   };
-  // Widening costs a tenth of the product at most, and the copy takes 1 GiB at most.
+  // The copy takes 1 GiB at most.
   const auto may_widen = [&](const Matrix& matrix, int64_t lines, int64_t other_lines) {
     return matrix.dtype == Dtype::f32 ||
-           (other_lines >= 512 && problem.batch * lines * problem.k <= 1 << 28);
+           (other_lines > kFmaTile.rows && problem.batch * lines * problem.k <= 1 << 28);
   };
   const bool types_fit =
       problem.a.dtype == problem.b.dtype ||
@@ -105,16 +105,20 @@ bool cublas_can_read(const Problem& problem) {
          is_dense(source_b(problem), problem.n);
 }
 
-bool cublas_is_faster(const Problem& problem, const Plan& plan) {
+bool cublas_is_faster(const Problem& problem, const Plan& plan, bool tf32) {
   // A few microseconds of multiply-adds: less than handing the call over costs.
   constexpr double kSmallWork = 0x1p26;
   const double rows = plan.row_tiles * plan.tile.rows, cols = plan.col_tiles * plan.tile.cols;
   if (problem.batch * rows * cols * problem.k <= kSmallWork) return false;
 
-  if (problem.a.dtype != problem.b.dtype) return plan.kernel == Kernel::fma && rows > 128;
+  const bool narrow = problem.batch * cols <= 1024, mixed = problem.a.dtype != problem.b.dtype;
+  // Past one tile of rows the FMA kernel is bound by arithmetic, of which TF32 has eight times more.
+  if (tf32 && plan.kernel == Kernel::fma && plan.row_tiles > 1 && (mixed || problem.a.dtype == Dtype::f32))
+    return true;
+  // A widened copy moves five times the bytes, which takes about as long as 64 rows on that kernel.
+  if (mixed) return plan.kernel == Kernel::fma && rows > (narrow ? 128 : 64);
   // Larger tiles win once they are full and there are enough of them.
   if (rows > 128 || !plan.vectors) return true;
-  const bool narrow = problem.batch * cols <= 1024;
   if (problem.a.dtype == Dtype::f32) return plan.kernel == Kernel::fma && rows > 64 && !narrow;
   // On half operands cuBLAS has tensor cores, and nearly all the bandwidth when N is wide.
   if (plan.kernel == Kernel::stream) return plan.row_tiles > 1 && !narrow;

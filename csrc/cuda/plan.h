@@ -10,8 +10,9 @@ namespace fastgemm::cuda {
 
 struct Device {
   int multiprocessors;
-  bool tensor_cores;          // present, and allowed
+  bool tensor_cores;          // in the code that it runs, and allowed
   int64_t max_batch = 65535;  // in one launch
+  bool has_code = true;       // the library was built for it
 };
 
 // The TF32 kernels are named by the number of terms that an element of a and of b is split into.
@@ -33,7 +34,7 @@ std::string describe(const Plan& plan);
 
 // Whether cuBLAS can read both operands as they lie or, for mixed types, once cheaply made fp32.
 bool cublas_can_read(const Problem& problem);
-// For such a problem. An estimate from peak rates, not from measurements.
-bool cublas_is_faster(const Problem& problem, const Plan& plan);
+// For such a problem, with cuBLAS allowed TF32 or not. An estimate from peak rates.
+bool cublas_is_faster(const Problem& problem, const Plan& plan, bool tf32);
 
 }  // namespace fastgemm::cuda

@@ -18,6 +18,8 @@ class Trellis {
                                                       130, 139, 149, 159, 170, 183, 201, 230};
   static constexpr float kDeviation = 42.07f;
 
+  FASTGEMM_INLINE Trellis() {}
+
   // The low nibbles, then the high ones. An odd nibble flips the next mirror but one.
   template <bool kHigh>
   FASTGEMM_INLINE Ints decode(Ints word) {

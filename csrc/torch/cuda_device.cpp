@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 
 #include "cuda/launch.h"
 #include "torch/products.h"
@@ -22,28 +23,38 @@ void select_cuda(bool tensor_cores, bool hand_over) {
 }
 
 cuda::Device device_at(int32_t index) {
-  cuda::Device device = cuda::query_device(index);
+  thread_local std::map<int32_t, cuda::Device> known;
+  if (!known.contains(index)) {
+    const torch::stable::accelerator::DeviceGuard guard(index);
+    known.emplace(index, cuda::query_device(index));
+  }
+  cuda::Device device = known.at(index);
   device.tensor_cores &= tensor_cores_allowed;
   return device;
 }
 
 // The stable ABI cannot read PyTorch's cuBLAS settings, so torch_gemm/ops/aten_product.py answers.
-bool cublas_keeps_contracts(const Problem& problem) {
+bool cublas_may_round(const Problem& problem) {
   constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16};
   const Dtype dtype = problem.a.dtype == problem.b.dtype ? problem.a.dtype : Dtype::f32;
-  std::array stack{from(kTypes[static_cast<int>(dtype)]),
-                   from(problem.precision == Precision::high)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("fastgemm::_cublas_keeps_contracts", "",
-                                               stack.data(), TORCH_ABI_VERSION));
+  std::array stack{from(kTypes[static_cast<int>(dtype)])};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("fastgemm::_cublas_may_round", "", stack.data(), TORCH_ABI_VERSION));
   return to<bool>(stack[0]);
 }
 
 bool hands_over(std::span<const Problem> problems, const cuda::Device& device) {
-  const auto cublas_wins = [&](const Problem& problem) {
-    return cuda::cublas_is_faster(problem, cuda::make_plan(problem, device));
+  if (!device.has_code) return true;
+  const auto cublas_wins = [&](bool tf32) {
+    return std::ranges::any_of(problems, [&](const Problem& problem) {
+      return cuda::cublas_is_faster(problem, cuda::make_plan(problem, device), tf32);
+    });
   };
-  return hand_over_allowed && std::ranges::all_of(problems, cuda::cublas_can_read) &&
-         std::ranges::any_of(problems, cublas_wins) && cublas_keeps_contracts(problems.front());
+  if (!hand_over_allowed || !std::ranges::all_of(problems, cuda::cublas_can_read)) return false;
+  if (!cublas_wins(true)) return false;  // which spares small calls the question to Python
+  const Problem& first = problems.front();
+  if (first.a.dtype == Dtype::f16 && first.b.dtype == Dtype::f16) return !cublas_may_round(first);
+  return cublas_wins(false) || cublas_may_round(first);
 }
 
 // It may be freed once the kernels are queued: the allocator reuses it only on the same stream.

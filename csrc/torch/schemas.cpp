@@ -37,6 +37,6 @@ STABLE_TORCH_LIBRARY(fastgemm, m) {
       "_aten_product(Tensor(a!) out, Tensor a, Tensor b, bool transpose_b, Tensor? addend, "
       "float alpha, float beta, str? activation, Tensor? residual) -> ()");
   m.def("_large_result(int size, ScalarType dtype) -> Tensor");
-  // Whether _aten_product, under PyTorch's present settings, keeps the contracts on a GPU.
-  m.def("_cublas_keeps_contracts(ScalarType dtype, bool high) -> bool");
+  // Whether PyTorch's present settings let cuBLAS take fp32 as TF32, or sum fp16 in fp16.
+  m.def("_cublas_may_round(ScalarType dtype) -> bool");
 }

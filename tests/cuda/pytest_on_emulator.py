@@ -2,25 +2,11 @@
 
 import sys
 
+import gpu_only_ops  # noqa: F401
 import pytest
 import torch
 
 import torch_gemm  # noqa: F401
 
 torch.ops.load_library(sys.argv[1])
-
-
-def widening(product):
-    """`out_dtype`, which PyTorch implements only for GPUs."""
-
-    def kernel(a, b, out_dtype, *, out):
-        assert a.dtype == b.dtype and out_dtype == out.dtype == torch.float32
-        return product(a.float(), b.float(), out=out)
-
-    return kernel
-
-
-aten = torch.library.Library("aten", "IMPL")
-aten.impl("mm.dtype_out", widening(torch.mm), "CPU")
-aten.impl("bmm.dtype_out", widening(torch.bmm), "CPU")
 sys.exit(pytest.main(sys.argv[2:]))

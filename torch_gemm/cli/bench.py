@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import torch_gemm
 
 from ..formats import dtype_name
-from ..native import ops
+from ..native import cuda_status, ops
 from ..table import table
 from .timing import race
 from .workloads import Case, Workload
@@ -43,9 +43,16 @@ def converted_copies(model: nn.Module, formats: Sequence[str] = FORMATS) -> dict
     }
 
 
+def _finished(case: Case, model: nn.Module) -> Tensor:
+    result = case.run(model)
+    if result.is_cuda:
+        torch.cuda.synchronize()
+    return result
+
+
 @torch.inference_mode()
 def measure(case: Case, models: Mapping[str, nn.Module], seconds: float = 5) -> Result:
-    calls = {name: partial(case.run, model) for name, model in models.items()}
+    calls = {name: partial(_finished, case, model) for name, model in models.items()}
     errors = {}
     if case.comparable:
         want = calls[STOCK]()
@@ -61,7 +68,8 @@ def _speed(result: Result, name: str) -> str:
 
 def bench(workload: Workload) -> str:
     progress(f"Converting {workload.name}")
-    converted = converted_copies(workload.model)
+    on_cpu = workload.device == "cpu"
+    converted = converted_copies(workload.model, FORMATS if on_cpu else ["float16"])
     models = {STOCK: workload.model, **converted}
     results = []
     for number, case in enumerate(workload.cases, 1):
@@ -75,5 +83,5 @@ def bench(workload: Workload) -> str:
     errors = [max(result.errors.get(name, 0) for result in results) for name in converted]
     rows.append(["error against stock", "", *(f"{error:.1e}" for error in errors)])
     dtype = dtype_name(next(workload.model.parameters()).dtype)
-    title = f"{workload.name}: {dtype}, {ops._current_isa()}, {torch.get_num_threads()} threads"
-    return f"{title}\n\n{table(['', *models], rows)}"
+    where = f"{ops._current_isa()}, {torch.get_num_threads()} threads" if on_cpu else cuda_status()
+    return f"{workload.name}: {dtype}, {where}\n\n{table(['', *models], rows)}"

@@ -1,11 +1,11 @@
 """The processor, the kernels chosen and the versions."""
 
 import platform
-from importlib.metadata import version
 
 import torch
 
 from ..native import cuda_status, ops
+from ..version import __version__
 
 
 def machine() -> dict[str, str]:
@@ -16,7 +16,7 @@ def machine() -> dict[str, str]:
         "available": ", ".join(ops._supported_isas()),
         "AMX": ops._amx_status(),
         "CUDA": cuda_status(),
-        "torch_gemm": version("torch_gemm"),
+        "torch_gemm": __version__,
         "torch": torch.__version__,
         "Python": platform.python_version(),
     }

@@ -35,21 +35,22 @@ class Workload:
     name: str
     model: nn.Module
     cases: list[Case]
+    device: str
 
 
-def builtin_workload(dtype: torch.dtype | None) -> Workload:
+def builtin_workload(dtype: torch.dtype | None, device: str) -> Workload:
     layer = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu", batch_first=True)
-    model = nn.TransformerEncoder(layer, 12).to(dtype=dtype).eval()
+    model = nn.TransformerEncoder(layer, 12).to(device, dtype).eval()
 
     def case(batch: int, length: int) -> Case:
-        x = torch.randn(batch, length, 768, dtype=dtype)
+        x = torch.randn(batch, length, 768, dtype=dtype, device=device)
         return Case(f"{batch}x{length} tokens", lambda model: model(x))
 
     sizes = [(1, 1), (1, 16), (1, 128), (4, 128)]
-    return Workload("a BERT-sized torch.nn encoder", model, [case(*size) for size in sizes])
+    return Workload("a BERT-sized torch.nn encoder", model, [case(*size) for size in sizes], device)
 
 
-def pretrained_workload(name: str, dtype: torch.dtype | None) -> Workload:
+def pretrained_workload(name: str, dtype: torch.dtype | None, device: str = "cpu") -> Workload:
     """`name` is a Hugging Face model name or a folder. Text is real; images and sound are noise."""
     import transformers
 
@@ -58,17 +59,18 @@ def pretrained_workload(name: str, dtype: torch.dtype | None) -> Workload:
     declared = getattr(transformers, (config.architectures or [""])[0], None)
     generates = declared is not None and declared.can_generate()
     loader: Any = declared if generates else transformers.AutoModel
-    model = loader.from_pretrained(name, dtype=dtype or "auto").eval()
+    model = loader.from_pretrained(name, dtype=dtype or "auto").to(device).eval()
     if model.main_input_name == "input_ids":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         inputs = _text_inputs(torch.tensor(tokenizer(TEXT * 10, verbose=False).input_ids))
     else:
         inputs = _signal_inputs(model)
+    inputs = {label: x.to(device) for label, x in inputs.items()}
     cases = [_forward_case(model, label, x) for label, x in inputs.items()]
     if generates:
         batches = {len(x): x for x in reversed(inputs.values())}
         cases += [_decoding_case(model, batches[size]) for size in sorted(batches)]
-    return Workload(name, model, cases)
+    return Workload(name, model, cases, device)
 
 
 def _text_inputs(ids: Tensor) -> dict[str, Tensor]:
@@ -102,7 +104,7 @@ def _forward_case(model: Any, label: str, x: Tensor) -> Case:
     inputs = {model.main_input_name: x}
     is_text = model.main_input_name == "input_ids"
     if model.config.is_encoder_decoder and (is_text or model.can_generate()):
-        start = torch.ones(len(x), 4, dtype=torch.long)
+        start = torch.ones(len(x), 4, dtype=torch.long, device=x.device)
         inputs["decoder_input_ids"] = x if is_text else start
     tokens = x.numel() if is_text and model.can_generate() else None
     return Case(f"prompt, {label}" if tokens else label, lambda model: model(**inputs)[0], tokens)

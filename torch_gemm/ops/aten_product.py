@@ -11,11 +11,18 @@ from .derivatives import as_rows
 from .registry import Op, register
 
 
-def _cublas_keeps_contracts(dtype: torch.dtype, high: bool) -> bool:
+def _cublas_may_round(dtype: torch.dtype) -> bool:
     """The settings are global, so changing them for one call would reach other threads too."""
     if dtype == torch.float32:
-        return high or torch.backends.cuda.matmul.fp32_precision in ("none", "ieee")
-    return dtype == torch.bfloat16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
+        return torch.backends.cuda.matmul.fp32_precision not in ("none", "ieee")
+    return dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def _cublas_sums_in_fp32(a: Tensor) -> bool:
+    """A GPU for which the library has no code sends every product here."""
+    if a.dtype == torch.bfloat16 and a.is_cuda:
+        return torch.cuda.get_device_capability(a.device) >= (8, 0)
+    return a.dtype != torch.float16 or not _cublas_may_round(a.dtype)
 
 
 def _rounds_partial_sums(dtype: torch.dtype) -> bool:
@@ -57,7 +64,7 @@ def _aten_product(
     double = any(t is not None and t.dtype == torch.float64 for t in (out, a, b, addend, residual))
     wide = torch.float64 if double else torch.float32
     with torch.no_grad():
-        if double or a.dtype != b.dtype:
+        if double or a.dtype != b.dtype or not _cublas_sums_in_fp32(a):
             a, b = a.to(wide), b.to(wide)
         # A 16-bit `out` can take the sums only if nothing follows them and cuBLAS rounds just once.
         direct = out.dtype == a.dtype and (
@@ -84,6 +91,6 @@ def _aten_product(
 
 
 torch.library.impl("fastgemm::_aten_product", "default", _aten_product)
-torch.library.impl("fastgemm::_cublas_keeps_contracts", "default", _cublas_keeps_contracts)
+torch.library.impl("fastgemm::_cublas_may_round", "default", _cublas_may_round)
 register(Op(ops._aten_product.default))
-register(Op(ops._cublas_keeps_contracts.default))
+register(Op(ops._cublas_may_round.default))

@@ -17,6 +17,7 @@ struct LineSize {
   Vec largest_step{}, step_total{};
   BlockSize whole;
 
+  FASTGEMM_INLINE LineSize() {}
   FASTGEMM_INLINE void add(int64_t block, const BlockSize& size) {
     steps[block] = size.step();
     largest_step = max(steps[block], largest_step);

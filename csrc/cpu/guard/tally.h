@@ -12,6 +12,7 @@ namespace {
 struct BlockSize {
   Vec squares{}, peak{}, total{};
 
+  FASTGEMM_INLINE BlockSize() {}
   FASTGEMM_INLINE void add(Vec value) {
     squares = fma(value, value, squares);
     peak = max(abs(value), peak);
@@ -22,7 +23,7 @@ struct BlockSize {
     peak = max(other.peak, peak);
     total += other.total;
   }
-  FASTGEMM_INLINE void merge_lanes() { *this = {sum_all(squares), max_all(peak), sum_all(total)}; }
+  FASTGEMM_INLINE void merge_lanes() { squares = sum_all(squares), peak = max_all(peak), total = sum_all(total); }
 
   // The value of one int16 unit; not finite if the block is not. Values whose squares underflow
   // are missing from the norm, and the floor makes them round to zero.
@@ -33,6 +34,8 @@ struct BlockSize {
 
 class SlackTally {
  public:
+  FASTGEMM_INLINE SlackTally() {}
+
   FASTGEMM_INLINE void start_block(Vec step, Vec largest_step, float budget) {
     inverse_ = 1 / step;
     weight_ = step / largest_step;

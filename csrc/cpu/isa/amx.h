@@ -1,7 +1,7 @@
 // The AMX instructions, on tiles of 16 rows of 16 words that lie in memory as 1 KiB each.
 //
-// They are written as assembly: gcc 12's intrinsics do not declare the memory they read, and its
-// assembler does not know TMMULTF32PS.
+// They are written as assembly, through isa/vex.h, since gcc 12's intrinsics do not declare the
+// memory that they read.
 #pragma once
 
 #define FASTGEMM_HAS_AMX
@@ -15,8 +15,10 @@ constexpr int64_t kAmxRowBytes = 64;
 // configuration is assumed to survive, and releasing them keeps context switches cheap.
 class AmxScope {
  public:
-  AmxScope() { asm volatile("ldtilecfg %0" : : "m"(kConfig)); }
-  ~AmxScope() { asm volatile("tilerelease"); }
+  AmxScope() {  // ldtilecfg
+    asm volatile("fastgemm_vex_mem 0, 0x49, 0, %0, %%rsp" : : "r"(&kConfig), "m"(kConfig));
+  }
+  ~AmxScope() { asm volatile("fastgemm_vex 0, 0, 0x49, 0, 0, 0"); }  // tilerelease
   AmxScope(const AmxScope&) = delete;
 
  private:
@@ -31,18 +33,18 @@ class AmxScope {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_zero() {
-  asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
+  asm volatile("fastgemm_vex 3, 0, 0x49, %c0, 0, 0" : : "i"(kTile));
 }
 
 template <int kTile>
 FASTGEMM_INLINE void tile_load(const void* from, int64_t stride = kAmxRowBytes) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  asm volatile("fastgemm_vex_mem 3, 0x4b, %c2, %0, %1" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
-// For data that is not needed again soon, and should not push other data out of L1.
+// tileloaddt1, for data that is not needed again soon, and should not push other data out of L1.
 template <int kTile>
 FASTGEMM_INLINE void tile_stream(const void* from) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+  asm volatile("fastgemm_vex_mem 1, 0x4b, %c2, %0, %1"
                :
                : "r"(from), "r"(kAmxRowBytes), "i"(kTile)
                : "memory");
@@ -50,38 +52,27 @@ FASTGEMM_INLINE void tile_stream(const void* from) {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_store(void* to, int64_t stride = kAmxRowBytes) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
+  asm volatile("fastgemm_vex_mem 2, 0x4b, %c2, %0, %1" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
 }
 
 // The tile products: sum[i][j] += left[i][w] * right[w][j], over the words w. Subnormal inputs
 // count as zero, and subnormal results become zero.
-
-// A word is two bf16 values.
-struct Bf16Product {
+template <int kPrefix, int kOpcode>
+struct TileProduct {
   template <int kSum, int kLeft, int kRight>
   static FASTGEMM_INLINE void add() {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kLeft), "i"(kRight));
-  }
-};
-
-// A word is four bytes, signed on the left and unsigned on the right. The sums are int32.
-struct Int8Product {
-  template <int kSum, int kLeft, int kRight>
-  static FASTGEMM_INLINE void add() {
-    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSum), "i"(kLeft), "i"(kRight));
-  }
-};
-
-// A word is an fp32 value, whose low 13 bits are ignored.
-struct Tf32Product {
-  // TMMULTF32PS is VEX.128.66.0F38.W0 48, with reg = sum, r/m = left and vvvv = ~right.
-  template <int kSum, int kLeft, int kRight>
-  static FASTGEMM_INLINE void add() {
-    asm volatile(".byte 0xc4, 0xe2, %c0, 0x48, %c1"
+    asm volatile("fastgemm_vex %c0, 0, %c1, %c2, %c4, %c3"
                  :
-                 : "i"((15 - kRight) << 3 | 1), "i"(0xc0 | kSum << 3 | kLeft));
+                 : "i"(kPrefix), "i"(kOpcode), "i"(kSum), "i"(kLeft), "i"(kRight));
   }
 };
+
+// tdpbf16ps: a word is two bf16 values.
+using Bf16Product = TileProduct<2, 0x5c>;
+// tdpbsud: a word is four bytes, signed on the left and unsigned on the right. The sums are int32.
+using Int8Product = TileProduct<2, 0x5e>;
+// tmmultf32ps: a word is an fp32 value, whose low 13 bits are ignored.
+using Tf32Product = TileProduct<1, 0x48>;
 
 }  // namespace
 }  // namespace fastgemm::cpu

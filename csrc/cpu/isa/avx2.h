@@ -39,15 +39,16 @@ FASTGEMM_INLINE V load_first(const void* from, int64_t bytes) {
   return V(_mm256_set_m128i(load_first<__m128i>(halves + 16, bytes - 16), low));
 }
 
+// vpdpwssd and vpdpbusd, in their AVX-VNNI form.
 template <bool kVnni>
 FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
   if constexpr (!kVnni) return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm("fastgemm_vex_ymm 0x52, %0, %1, %2" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
 
 FASTGEMM_INLINE Ints dot_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+  asm("fastgemm_vex_ymm 0x50, %0, %1, %2" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
   return sum;
 }
 

@@ -20,6 +20,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+
+#include "cpu/isa/vex.h"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif

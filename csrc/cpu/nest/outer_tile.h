@@ -80,7 +80,7 @@ FASTGEMM_NOINLINE void outer_tile(const OuterOperands<T>& in, int64_t col, const
           FASTGEMM_UNROLL for (int i = 0; i < kRows; ++i)
             prefetch(address_of(a) + (kRows + i) * a_stride * sizeof(Word));
         }
-        const Word* const end = a + std::min(kStepsPerPrefetch, chain_end - a);
+        const Word* const end = a + std::min<int64_t>(kStepsPerPrefetch, chain_end - a);
         do {
           step();
         } while (++a != end);

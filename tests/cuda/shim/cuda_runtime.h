@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 
 #define __device__
@@ -26,8 +27,8 @@ struct alignas(16) uint4 {
 extern dim3 threadIdx, blockIdx;
 
 using cudaStream_t = struct Stream*;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrComputeCapabilityMajor };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction, cudaErrorUnsupportedPtxVersion };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -58,10 +59,24 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
 
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
 // Those of an H100.
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMultiProcessorCount ? 132 : 9;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = 132;
   return cudaSuccess;
+}
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+// EMULATED_CODE is the architecture that the code was built for, or 0 if the device has none.
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  const char* const code = std::getenv("EMULATED_CODE");
+  attributes->ptxVersion = code ? std::atoi(code) : 90;
+  return attributes->ptxVersion ? cudaSuccess : cudaErrorNoKernelImageForDevice;
 }
 
 inline void __syncthreads() { emulator::block_barrier(); }
