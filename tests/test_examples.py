@@ -12,6 +12,8 @@ import torch_gemm
 
 transformers = pytest.importorskip("transformers")
 
+from torch_gemm.hf import FastGemmConfig  # noqa: E402
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -19,6 +21,14 @@ def run(example, monkeypatch, *arguments):
     path = Path(__file__).parents[1] / "examples" / example
     monkeypatch.setattr(sys, "argv", [str(path), *arguments])
     return runpy.run_path(str(path))
+
+
+def compile_in_place(model):
+    """The manual's recipe, with a backend that only notes the graphs that it is given."""
+    torch.compiler.reset()
+    graphs = []
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    return graphs
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +53,7 @@ def language_model(tokenizer, tmp_path):
 def test_embeddings(tokenizer, monkeypatch):
     pytest.importorskip("sentence_transformers")
     result = run("embeddings.py", monkeypatch)
-    rows = torch_gemm.summary(result["model"]).rows
+    rows = [r for r in torch_gemm.summary(result["model"]).rows if r.reason != "a small table"]
     assert {(row.served, row.format) for row in rows} == {(True, "int16")}
     change = torch.from_numpy(result["after"] - result["before"])
     assert 0 < change.norm(dim=1).max() < 1e-3  # the embeddings have norm 1
@@ -56,6 +66,33 @@ def test_generate(language_model, monkeypatch):
     torch_gemm.revert(generator.model)
     want = generator("The capital of France is", max_new_tokens=12, do_sample=False)
     assert result["text"] == want
+
+
+def test_a_pipeline_over_a_compressed_folder_and_compiled(language_model, tokenizer, tmp_path):
+    options = {"quantization_config": FastGemmConfig(torch.int8)}
+    first = transformers.pipeline("text-generation", language_model, model_kwargs=options)
+    first.model.save_pretrained(tmp_path / "small")
+    second = transformers.pipeline("text-generation", str(tmp_path / "small"), tokenizer=tokenizer)
+    graphs = compile_in_place(second.model)
+    assert {row.format for row in torch_gemm.summary(second.model).rows} == {"int8"}
+    assert len({str(p("Hello", max_new_tokens=5, do_sample=False)) for p in (first, second)}) == 1
+    assert graphs
+
+
+def test_sentence_transformers_over_a_compressed_folder_and_compiled(tokenizer, tmp_path):
+    load = pytest.importorskip("sentence_transformers").SentenceTransformer
+    sentences = ["The cat sleeps on the sofa.", "Rates rose."]
+    first = load(MINILM, model_kwargs={"quantization_config": FastGemmConfig(torch.int8)})
+    want = first.encode(sentences, convert_to_tensor=True)
+    assert 0 < torch.dist(want, load(MINILM).encode(sentences, convert_to_tensor=True)) < 0.05
+    first.save_pretrained(str(tmp_path))
+    assert (tmp_path / "model.safetensors").stat().st_size < 25e6
+    second = load(str(tmp_path))
+    assert torch.equal(second.encode(sentences, convert_to_tensor=True), want)
+
+    graphs = compile_in_place(second)
+    assert torch.dist(second.encode(sentences, convert_to_tensor=True), want) < 0.05
+    assert graphs
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

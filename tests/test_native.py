@@ -12,6 +12,8 @@ from reference import ops
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [*sorted(ROOT.glob("csrc/cpu/**/*.cpp")), ROOT / "tests/native/kernel_check.cpp"]
+# binutils 2.35, as on RHEL 9, knows these, but neither AVX-VNNI nor AMX.
+OLD_ASSEMBLER = "-Wa,-march=znver2+avx512f+avx512bw+avx512dq+avx512vl+avx512_vnni+avx512_bf16"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other processors")
 
 
@@ -58,9 +60,9 @@ def test_no_data_race_on_1_to_64_threads(tmp_path):
 
 
 @on_x86
-def test_older_x86_processors_fall_back(tmp_path):
+def test_an_old_assembler_will_do_and_older_processors_fall_back(tmp_path):
     require("qemu-x86_64")
-    program = build(tmp_path, "g++", "-O2")
+    program = build(tmp_path, "g++", "-O2", OLD_ASSEMBLER)
     assert paths_checked(program, cases=2000, threads=2) == ops._supported_isas()
     with_avx2 = {"Haswell": 100, "Dhyana": 10, "Haswell,vendor=CentaurHauls": 10}
     for cpu, cases in (with_avx2 | {"Nehalem": 100, "Haswell,-xsave": 10}).items():

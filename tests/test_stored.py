@@ -10,6 +10,7 @@ from torch import nn
 
 import torch_gemm
 from torch_gemm.formats import FORMATS
+from torch_gemm.weight.parameter import format_of
 
 FOLDER = Path(__file__).with_name("stored")
 FILES = sorted(set(FOLDER.glob("*.pt")) - {FOLDER / "0.1.0-mixed.pt"})
@@ -25,7 +26,7 @@ def test_every_format_has_a_file():
     pytest.importorskip("transformers")
     models = [torch.load(file, weights_only=False)["model"] for file in FILES]
     weights = [p for model in models for p in model.parameters() if p.dim() == 2]
-    found = {torch_gemm.weight.parameter.format_of(weight).name for weight in weights}
+    found = {format_of(weight).name for weight in weights}
     assert found | {"original"} == set(FORMATS)
 
 
@@ -67,6 +68,27 @@ def test_a_saved_model_loads(file):
     model = nn.ModuleDict(layers(saved["model"]["embedding"].embedding_dim)).eval()
     assert torch_gemm.summary(torch_gemm.load(model, file)) == torch_gemm.summary(saved["model"])
     assert torch.equal(run(model, saved["tokens"]), run(saved["model"], saved["tokens"]))
+
+
+@pytest.mark.parametrize("folder", sorted(FOLDER.glob("*-mixture")), ids=lambda folder: folder.name)
+def test_experts_and_embeddings_open_in_every_form(folder):
+    transformers = pytest.importorskip("transformers")
+    from torch_gemm.hf import FastGemmConfig
+
+    saved = torch.load(folder / "pickled.pt", weights_only=False)
+    pretrained = transformers.AutoModelForCausalLM.from_pretrained(folder / "pretrained")
+    assert pretrained.config.quantization_config == FastGemmConfig(torch.int8)
+    loaded = torch_gemm.load(type(pretrained)(pretrained.config), folder / "saved.safetensors")
+    for model in (pretrained, loaded.eval()):
+        assert [row.format for row in torch_gemm.summary(model).rows] == saved["formats"]
+        sums = {key: value.double().sum(-1) for key, value in model.state_dict().items()}
+        torch.testing.assert_close(sums, saved["weights"], rtol=1e-13, atol=1e-13)
+        assert_same_output(model(saved["tokens"]).logits, saved)
+
+    assert {format_of(w).name for w in (saved["stack"], saved["embedding"].weight)} == {"int8"}
+    assert torch.equal(saved["stack"], loaded.model.layers[0].mlp.experts.down_proj)
+    tokens = saved["tokens"]
+    assert torch.equal(saved["embedding"](tokens), loaded.model.embed_tokens(tokens))
 
 
 def test_a_pickle_of_the_first_release_opens():

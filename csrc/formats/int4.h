@@ -88,8 +88,13 @@ struct Int4Codec {
   }
 
  private:
-  // Among the 8 nibbles of this parity: the squared distance to the nearest level, and its nibble.
-  static FASTGEMM_INLINE std::pair<Vec, Ints> nearest(Vec value, int parity) {
+  struct Nearest {
+    Vec cost;  // the squared distance to the level
+    Ints nibble;
+  };
+
+  // Among the 8 nibbles of this parity.
+  static FASTGEMM_INLINE Nearest nearest(Vec value, int parity) {
     Ints best = Ints{} + 0x7fffffff;
     FASTGEMM_UNROLL for (int i = 0; i < 8; ++i) {
       const int nibble = 2 * i + parity;
@@ -111,13 +116,13 @@ struct Int4Codec {
       Vec next_costs[4];
       Ints chosen{};
       FASTGEMM_UNROLL for (int mirror = 0; mirror < 2; ++mirror) {
-        const std::pair<Vec, Ints> options[] = {nearest(mirror ? -value : value, 0),
-                                                nearest(mirror ? -value : value, 1)};
+        const Nearest options[] = {nearest(mirror ? -value : value, 0),
+                                   nearest(mirror ? -value : value, 1)};
         FASTGEMM_UNROLL for (int next = 0; next < 2; ++next) {
-          const Vec from_0 = costs[2 * mirror] + options[next].first,
-                    from_1 = costs[2 * mirror + 1] + options[!next].first;
+          const Vec from_0 = costs[2 * mirror] + options[next].cost,
+                    from_1 = costs[2 * mirror + 1] + options[!next].cost;
           next_costs[2 * next + mirror] = min(from_0, from_1);
-          chosen |= (from_0 < from_1 ? options[next].second : options[!next].second)
+          chosen |= (from_0 < from_1 ? options[next].nibble : options[!next].nibble)
                     << 4 * (2 * next + mirror);
         }
       }

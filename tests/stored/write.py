@@ -6,7 +6,6 @@ Each holds its inputs and the outputs that it gave.
 
 import io
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -65,7 +64,7 @@ def write(name):
         "tokens": tokens,
         "output": run(model, tokens).detach(),
     }
-    stem = Path(__file__).with_name(f"{version('torch_gemm')}-{name}")
+    stem = Path(__file__).with_name(f"{torch_gemm.__version__}-{name}")
     torch.save(contents, f"{stem}.pt")
     torch_gemm.save(model, f"{stem}.safetensors")
 
