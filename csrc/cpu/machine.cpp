@@ -31,7 +31,7 @@ void add_x86_machines(std::vector<Machine>& machines) {
     best.expanding = amd ? 1.5f : 2.5f;
     Machine base = best;
     base.vnni = base.bf16_dot = false;
-    base.int16_speedup = base_int16_speedup;
+    base.int16_speedup = base_int16_speedup, base.int8_speedup = base_int16_speedup * 4 / 3;
     if (!best.vnni) return machines.push_back(base);
     machines.insert(machines.end(), {best, base});
     machines.back().name += "-base";
@@ -40,9 +40,9 @@ void add_x86_machines(std::vector<Machine>& machines) {
   // Intel's vdpbf16ps has half the rate of its FMA instructions, so it gains nothing there.
   if (has_all(saved_states(), kAvx512States) &&
       has_all(leaf7.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
-    add({"avx512", &kAvx512Kernels, bit(leaf7.ecx, 11), amd && bit(more, 5), 2}, amd ? 1.7f : 1);
+    add({"avx512", &kAvx512Kernels, bit(leaf7.ecx, 11), amd && bit(more, 5), 2, 4}, amd ? 1.7f : 1);
   }
-  add({"avx2", &kAvx2Kernels, bit(more, 4), false, 2}, amd ? 1.7f : 1.4f);
+  add({"avx2", &kAvx2Kernels, bit(more, 4), false, 2, 4}, 1.45f);
 }
 #endif
 
@@ -51,9 +51,9 @@ const std::vector<Machine>& vector_machines() {
     std::vector<Machine> found;
 #if defined(__x86_64__)
     add_x86_machines(found);
-    found.push_back({"portable", &kPortableKernels, false, false, 1, 5, 12});
+    found.push_back({"portable", &kPortableKernels, false, false, 1, 1, 5, 12});
 #else  // A pair of int16 products takes several instructions, and widening one or two.
-    found.push_back({"portable", &kPortableKernels, false, false, 0.4f, 0.5f});
+    found.push_back({"portable", &kPortableKernels, false, false, 0.4f, 0.4f, 0.5f});
 #endif
     return found;
   }();

@@ -19,8 +19,9 @@ struct Machine {
   bool vnni = false;        // has vpdpwssd and vpdpbusd
   bool bf16_dot = false;    // has a vdpbf16ps that beats FMA
   float int16_speedup = 1;  // of the int16 kernel over the fp32 one
-  float widening = 0;       // cycles that an fp16 vector costs a kernel beside its multiplications
-  float expanding = 1.5;    // cycles that a vector of bytes takes to make from int4 nibbles
+  float int8_speedup = 1;
+  float widening = 0;     // cycles that an fp16 vector costs a kernel beside its multiplications
+  float expanding = 1.5;  // cycles that a vector of bytes takes to make from int4 nibbles
   Amx amx = Amx::none;
   bool amx_int8 = false;
 };

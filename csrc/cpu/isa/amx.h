@@ -38,7 +38,10 @@ FASTGEMM_INLINE void tile_zero() {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_load(const void* from, int64_t stride = kAmxRowBytes) {
-  asm volatile("fastgemm_vex_mem 3, 0x4b, %c2, %0, %1" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  asm volatile("fastgemm_vex_mem 3, 0x4b, %c2, %0, %1"
+               :
+               : "r"(from), "r"(stride), "i"(kTile)
+               : "memory");
 }
 
 // tileloaddt1, for data that is not needed again soon, and should not push other data out of L1.
@@ -52,7 +55,10 @@ FASTGEMM_INLINE void tile_stream(const void* from) {
 
 template <int kTile>
 FASTGEMM_INLINE void tile_store(void* to, int64_t stride = kAmxRowBytes) {
-  asm volatile("fastgemm_vex_mem 2, 0x4b, %c2, %0, %1" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
+  asm volatile("fastgemm_vex_mem 2, 0x4b, %c2, %0, %1"
+               :
+               : "r"(to), "r"(stride), "i"(kTile)
+               : "memory");
 }
 
 // The tile products: sum[i][j] += left[i][w] * right[w][j], over the words w. Subnormal inputs

@@ -52,6 +52,22 @@ FASTGEMM_INLINE Ints dot_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) 
   return sum;
 }
 
+// The ones are read from memory, since the tile leaves no register for them.
+FASTGEMM_INLINE Ints dot_small_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) {
+  static constexpr Ints kOnes = Ints{} + 0x10001;
+  Ints pairs;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+x"(sum), "=x"(pairs)
+      : "x"(unsigned_bytes), "x"(signed_bytes), "m"(kOnes));
+  return sum;
+}
+
+FASTGEMM_INLINE uint32_t lanes_with_large_pairs(Ints bytes) {
+  const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), __m256i(bytes));
+  const Ints excess = Ints(_mm256_subs_epu16(_mm256_abs_epi16(sums), _mm256_set1_epi16(128)));
+  return _mm256_movemask_ps(Vec(excess > 0));
+}
+
 FASTGEMM_INLINE Ints pack_bytes(const Ints (&v)[4]) {
   const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
                                            _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));

@@ -56,6 +56,17 @@ FASTGEMM_INLINE Ints dot_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) 
   return sum;
 }
 
+FASTGEMM_INLINE Ints dot_small_int8(Ints unsigned_bytes, Ints signed_bytes, Ints sum) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes));
+  return dot_int16<false>(Ints(pairs), Ints{} + 0x10001, sum);
+}
+
+FASTGEMM_INLINE uint32_t lanes_with_large_pairs(Ints bytes) {
+  const __m512i sums = _mm512_maddubs_epi16(_mm512_set1_epi8(1), __m512i(bytes));
+  const __m512i excess = _mm512_subs_epu16(_mm512_abs_epi16(sums), _mm512_set1_epi16(128));
+  return _mm512_test_epi32_mask(excess, excess);
+}
+
 FASTGEMM_INLINE Ints pack_bytes(const Ints (&v)[4]) {
   const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(v[0]), __m512i(v[1])),
                                            _mm512_packs_epi32(__m512i(v[2]), __m512i(v[3])));

@@ -72,8 +72,11 @@ FASTGEMM_INLINE Ints dot_int16(Ints a, Ints b, Ints sum) {
 #endif
 }
 
-// With VNNI there are also dot_int8, which adds to each lane the products of its four bytes, and
-// pack_bytes, which takes the low byte of each lane of four vectors.
+// The sets that may have VNNI also have:
+//   dot_int8                adds to each lane the products of its four bytes
+//   dot_small_int8          the same without VNNI, where no pair of the signed bytes is large
+//   lanes_with_large_pairs  a bit for each lane with a pair that sums to over 128 in magnitude
+//   pack_bytes              takes the low byte of each lane of four vectors
 
 // For values under 2^22. Ties go to the even integer.
 FASTGEMM_INLINE Ints nearest_ints(Vec v) { return (Ints(v + 0x1.8p23f) & 0x7fffff) - 0x400000; }

@@ -1,7 +1,7 @@
 // Rows of an input as the int8 kernels read them: balanced, rotated, and rounded to signed bytes.
 #pragma once
 
-#include "cpu/nest/nest.h"
+#include "cpu/rotation/remainders.h"
 
 namespace fastgemm::cpu {
 namespace {
@@ -15,21 +15,22 @@ struct RowTerms {
 // Four bytes of a weight meet four of the input in each lane.
 template <bool kVnni>
 struct ByteWords {
-  // Without VNNI they are multiplied as int16, since vpmaddubsw would saturate. The input then has
-  // two words for every four bytes: the first and third, and the second and fourth.
-  static constexpr int kParts = kVnni ? 1 : 2;
+  static constexpr bool kLeavesRemainders = kHasVnni && !kVnni;
+  // The portable path multiplies them as int16. The input then has two words for every four bytes:
+  // the first and third, and the second and fourth.
+  static constexpr int kParts = kHasVnni ? 1 : 2;
   // From row to row. A constant, since the kernels have no registers to spare for addresses.
   static constexpr int64_t kStride = padded_stride(kLongestChunk / 4 * kParts);
 
   static FASTGEMM_INLINE Vec part(Ints bytes, int index) {
-    if (kVnni) return Vec(bytes);
+    if (kParts == 1) return Vec(bytes);
     return index ? Vec(Unsigned16(bytes) >> 8) : Vec(bytes & 0x00ff00ff);
   }
 
   // The low bytes of 4 vectors.
   template <class V>
   static FASTGEMM_INLINE void store_four(Word* to, const V (&values)[4]) {
-    if constexpr (kVnni) return store_bits(to, pack_bytes(values));
+    if constexpr (kParts == 1) return store_bits(to, pack_bytes(values));
     FASTGEMM_UNROLL for (int i = 0; i < 4; ++i)
       store_bits(to + i * kLanes / 2, narrow(swap_middle_lanes(values[i])));
   }
@@ -46,6 +47,8 @@ struct ByteWords {
         FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j) {
           if constexpr (kVnni) {
             sums[i][j] = dot_int8(Ints(columns[j]), row, sums[i][j]);
+          } else if constexpr (kLeavesRemainders) {
+            sums[i][j] = dot_small_int8(Ints(columns[j]), row, sums[i][j]);
           } else {
             sums[i][j] = dot_int16<false>(Ints(columns[j]), row, sums[i][j]);
           }
@@ -61,10 +64,13 @@ class ByteRows {
   // Rows are padded with zeros to whole AMX tiles, and `row_unit` rows are always there to read.
   explicit ByteRows(const Plan& plan, int64_t row_unit = 1)
       : words_(scratch<Word>(Slot::a, round_up(plan.mc, row_unit) * Words::kStride)),
-        terms_(scratch<RowTerms>(Slot::a_scales, plan.mc)) {}
+        terms_(scratch<RowTerms>(Slot::a_scales, plan.mc)),
+        remainders_(plan) {}
 
   const Word* words(int64_t row) const { return words_ + row * Words::kStride; }
   const RowTerms* terms(int64_t row) const { return terms_ + row; }
+
+  const auto& remainders() const { return remainders_; }
 
   FASTGEMM_NOINLINE void load(const Panel& panel, const Lines& lines) {
     const Rotation rotation(round_up(lines.depth, kChunkUnit));
@@ -91,9 +97,10 @@ class ByteRows {
                    values[i % 2]);
             terms_[i] = choose_scale(values[i % 2], rotation);
           }
-          if (i > first)
-            round(values[(i - 1) % 2], rotation.length, terms_[i - 1],
-                  words_ + (i - 1) * Words::kStride);
+          if (i == first) continue;
+          Word* const words = words_ + (i - 1) * Words::kStride;
+          round(values[(i - 1) % 2], rotation.length, terms_[i - 1], words);
+          remainders_.take(i - 1, words, round_up(rotation.length, 64) / 4);
         }
       });
     }
@@ -179,6 +186,7 @@ class ByteRows {
 
   Word* const words_;
   RowTerms* const terms_;
+  std::conditional_t<Words::kLeavesRemainders, Remainders<Ints>, NoRemainders> remainders_;
 };
 
 }  // namespace

@@ -6,8 +6,9 @@
 namespace fastgemm::cpu {
 namespace {
 
+// Where there are remainders, it keeps the bytes for them.
 template <int kRows, int kVectors, class Words>
-FASTGEMM_NOINLINE void nibble_tile(const Word* at, const Record& record, int32_t* out,
+FASTGEMM_NOINLINE void nibble_tile(const Word* at, const Record& record, int32_t* out, Word* kept,
                                    Stream& ahead) {
   // Few sums would wait for each other, so the high nibbles then get sums of their own.
   constexpr bool kTwoSets = kRows * kVectors <= kOuterRows * kOuterVectors / 6;
@@ -20,7 +21,10 @@ FASTGEMM_NOINLINE void nibble_tile(const Word* at, const Record& record, int32_t
     do {
       cursor.advance();
       Ints bytes[kVectors];
-      const auto expanded = [&](int j) __attribute__((always_inline)) { return bytes[j]; };
+      const auto expanded = [&](int j) __attribute__((always_inline)) {
+        if (Words::kLeavesRemainders) store_bits(std::exchange(kept, kept + kLanes), bytes[j]);
+        return bytes[j];
+      };
       FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j)
         bytes[j] = trellises[j].template decode<false>(load_bits<Ints>(b + j * kLanes));
       Words::step(sums[0], at, expanded);
@@ -40,7 +44,10 @@ class Int4Route : public ByteRoute<Int4Codec, ByteWords<kVnni>> {
  public:
   static constexpr int kStripRows = Int4Rule::strip_rows(kGeometry), kRowUnit = 1;
 
-  Int4Route(const Plan& plan, const Task&) : Int4Route::ByteRoute(plan), rows_(plan.mc) {}
+  Int4Route(const Plan& plan, const Task&)
+      : Int4Route::ByteRoute(plan),
+        rows_(plan.mc),
+        kept_(scratch<Word>(Slot::b, kVnni ? 0 : plan.kc / 4 * kRecordFeatures)) {}
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     const int vectors = Int4Rule::vectors(kGeometry, ceil_div(rows_, strips));
@@ -54,7 +61,11 @@ class Int4Route : public ByteRoute<Int4Codec, ByteWords<kVnni>> {
       for (int64_t col = 0; col < tile.cols; col += kMost * kLanes) {
         with_count<kMost>(ceil_div(tile.cols - col, kLanes), [&](auto vectors) {
           nibble_tile<kRows, vectors(), ByteWords<kVnni>>(
-              this->a_.words(row), this->record_.from(col), this->sums_[0] + col, this->ahead_);
+              this->a_.words(row), this->record_.from(col), this->sums_[0] + col, kept_,
+              this->ahead_);
+          const Record bytes{.words = kept_, .width = vectors() * kLanes};
+          this->a_.remainders().template add<vectors()>({row, row + rows()}, bytes,
+                                                        this->sums_[0] + col);
         });
       }
     });
@@ -63,6 +74,7 @@ class Int4Route : public ByteRoute<Int4Codec, ByteWords<kVnni>> {
 
  private:
   const int64_t rows_;
+  Word* const kept_;
 };
 
 inline void run(Int4Rule, const Plan& plan, const Task& task) {

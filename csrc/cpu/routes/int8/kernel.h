@@ -61,6 +61,12 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
         });
       }
     });
+    if constexpr (Words::kLeavesRemainders) {
+      with_count<kRecordFeatures / kLanes>(ceil_div(tile.cols, kLanes), [&](auto vectors) {
+        this->a_.remainders().template add<vectors()>({row, row + tile.rows}, this->record_,
+                                                      this->sums_[0]);
+      });
+    }
     this->scale_sums(row, tile, accumulate);
   }
 

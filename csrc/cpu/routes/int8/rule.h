@@ -39,7 +39,7 @@ struct Int8Rule {
   }
 
   static Work cost(const Costs& c) {
-    return {c.outer_products() / (c.machine.vnni ? 4 : c.machine.int16_speedup),
+    return {c.outer_products() / c.machine.int8_speedup,
             rounding(c) + 1.3 * c.row_blocks * expanding(c)};
   }
 };
