@@ -32,6 +32,12 @@ def test_rows_are_those_of_the_rounded_table(isa, weight_dtype, grad):
     assert is_compressed(ours) and not ours(TOKENS)[0, 1].any()
 
 
+def test_scattered_rows_of_a_table_with_several_chunks(isa):
+    table = torch_gemm.convert(nn.Embedding(500, 2100), weight_dtype=torch.int8)
+    tokens = torch.randint(500, (70,)).repeat(2)
+    assert torch.equal(table(tokens), table.weight.clone()[tokens]) and is_compressed(table)
+
+
 def test_int8_is_the_narrowest_and_fp16_is_row_major():
     table = nn.Embedding(256, 512)
     narrow = torch_gemm.convert(copy.deepcopy(table), weight_dtype=torch.int4)

@@ -53,6 +53,22 @@ def test_the_largest_sums_do_not_saturate(isa, format):
     assert_contract(stored.linear(rows), rows, stored, deviations=torch.inf)
 
 
+@pytest.mark.parametrize(
+    ("format", "route"), [("int8", "int8"), ("int4", "int8"), ("int4", "int4")]
+)
+def test_no_pair_of_bytes_saturates(isa, format, route):
+    """The rows rotate to whole numbers, which round to themselves, so one lost unit would show."""
+    values = torch.randint(-127, 128, (23, 256)).double()
+    values[:, :8] = torch.tensor([127.4, -127.4, 64, 65, -64, -65, 64, 64])
+    x = torch.from_numpy(rotated(values.numpy(), back=True)).float()
+    weight = torch.from_numpy(rotated(torch.randn(70, 256).sign().double().numpy(), back=True))
+    stored = Stored(ops._encode(weight.float(), format), format, *weight.shape)
+    with on_route(route):
+        got = stored.linear(x)
+    want = values.round() @ torch.from_numpy(rotated(stored.decoded().double().numpy())).T
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=4e-3)
+
+
 @formats
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(isa, format):
     stored, x, bias = (

@@ -11,6 +11,8 @@ enum class Slot {
   a_stats,
   a_outliers,
   plain_a,
+  refused_a,
+  refused_sums,
   b,
   b_values,
   bias,

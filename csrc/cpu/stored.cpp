@@ -52,7 +52,8 @@ void encode(const Source& source, const Weight& to, const Machine& machine,
 
 void decode_rows(const Weight& weight, std::span<const int64_t> rows, const Matrix& out,
                  const Machine& machine, const Threads& threads) {
-  // Rows that are stored together are then decoded once, however often and wherever they are wanted.
+  // Rows that are stored together are then decoded once, however often and wherever they are
+  // wanted.
   std::vector<Pick> picks(rows.size());
   for (int64_t place = 0; place < std::ssize(rows); ++place) picks[place] = {rows[place], place};
   std::ranges::sort(picks, {}, &Pick::row);

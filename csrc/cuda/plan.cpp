@@ -112,8 +112,10 @@ bool cublas_is_faster(const Problem& problem, const Plan& plan, bool tf32) {
   if (problem.batch * rows * cols * problem.k <= kSmallWork) return false;
 
   const bool narrow = problem.batch * cols <= 1024, mixed = problem.a.dtype != problem.b.dtype;
-  // Past one tile of rows the FMA kernel is bound by arithmetic, of which TF32 has eight times more.
-  if (tf32 && plan.kernel == Kernel::fma && plan.row_tiles > 1 && (mixed || problem.a.dtype == Dtype::f32))
+  // Past one tile of rows the FMA kernel is bound by arithmetic, of which TF32 has eight times
+  // more.
+  if (tf32 && plan.kernel == Kernel::fma && plan.row_tiles > 1 &&
+      (mixed || problem.a.dtype == Dtype::f32))
     return true;
   // A widened copy moves five times the bytes, which takes about as long as 64 rows on that kernel.
   if (mixed) return plan.kernel == Kernel::fma && rows > (narrow ? 128 : 64);

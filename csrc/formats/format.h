@@ -58,6 +58,9 @@ struct Format {
   // slab[input - inputs.begin][lane] = weight[feature + lane][input], for one vector of features.
   // `feature` is a multiple of the lanes. The lanes past the last feature are finite.
   void (*decode)(const Weight&, int64_t feature, Range inputs, float* slab) = nullptr;
+  // Copies these rows to the first ones of `to`, a weight with the same K. Only for a format that
+  // decodes much more slowly than that.
+  void (*gather)(const Weight&, std::span<const int64_t> rows, const Weight& to) = nullptr;
   // The memory that decoding this part would read.
   Runs (*runs)(const Weight&, Range features, Range inputs) = nullptr;
   // Only if strides can describe the weight: sets the problem's `b` and `pieces`.

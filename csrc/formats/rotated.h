@@ -105,6 +105,18 @@ class Rotated {
     }
   }
 
+  static void gather(const Weight& weight, std::span<const int64_t> rows, const Weight& to) {
+    const Rotated parts(weight), few(to);
+    std::copy_n(parts.balance(), parts.inputs_, few.balance());
+    for (int64_t first = 0; first < weight.k; first += parts.chunk_) {
+      for (int64_t i = 0; i < std::ssize(rows); ++i) {
+        const Record from = parts.record(first, rows[i]), into = few.record(first, i);
+        for (int64_t word = 0, count = words_per_row(from.length); word < count; ++word)
+          std::memcpy(into.words + word * into.width, from.words + word * from.width, sizeof(Word));
+      }
+    }
+  }
+
   static Runs runs(const Weight& weight, Range features, Range inputs) {
     const Rotated parts(weight);
     const int64_t within = inputs.begin % parts.chunk_;
@@ -130,6 +142,7 @@ class Rotated {
             .check = check,
             .encode = encode,
             .decode = decode,
+            .gather = gather,
             .runs = runs,
             .shares_input = shares_input};
   }

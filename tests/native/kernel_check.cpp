@@ -230,8 +230,11 @@ bool check_grouped(const cpu::Machine& machine, const cpu::Threads& threads) {
   cpu::encode({{FormatId::dense, source.view, weight.n, k}}, weight, machine, threads);
   std::vector<int64_t> choices(rows), features(n);
   std::ranges::generate(choices, [&] { return draw(0, stack - 1); });
-  Problem problem{.n = n, .k = k, .a = {a.data, Dtype::f32, 0, k, 1},
-                  .out = {out.data, Dtype::f32, 0, n, 1}, .weight = weight};
+  Problem problem{.n = n,
+                  .k = k,
+                  .a = {a.data, Dtype::f32, 0, k, 1},
+                  .out = {out.data, Dtype::f32, 0, n, 1},
+                  .weight = weight};
   if (machine.kernels->format(id).rounds_input) problem.precision = Precision::int8;
   cpu::multiply({problem, stack, choices, 1}, machine, threads);
 
@@ -294,7 +297,8 @@ int main(int, char** arguments) {
                                  run_on_new_threads};
       const auto check = seed % 10 == 9   ? check_attention
                          : seed % 10 == 8 ? check_damaged_weight
-                                          : seed % 10 == 7 ? check_grouped : check_product;
+                         : seed % 10 == 7 ? check_grouped
+                                          : check_product;
       if (!check(machine, threads)) {
         std::printf("%s failed at seed %d\n", machine.name.c_str(), seed);
         return 1;

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 Call = Callable[[], object]
 
@@ -29,10 +30,10 @@ def _seconds_per_call(call: Call, turn: float) -> float:
     return elapsed / calls
 
 
-def race(
+def timed_rounds(
     calls: Mapping[str, Call], *, rounds: int = 7, seconds: float = 10, settle: bool = True
-) -> dict[str, float]:
-    """The median seconds per call of each rival. Past `seconds`, it stops at MIN_ROUNDS rounds.
+) -> dict[str, list[float]]:
+    """Each rival's seconds per call in each round. Past `seconds`, it stops at MIN_ROUNDS rounds.
 
     `settle` may be off when all rivals share PyTorch's threads.
     """
@@ -50,4 +51,9 @@ def race(
             if not times[name] or times[name][-1] < 3 * TURN_SECONDS:
                 _seconds_per_call(call, TURN_SECONDS / 2)
             times[name].append(_seconds_per_call(call, TURN_SECONDS))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return times
+
+
+def race(calls: Mapping[str, Call], **options: Any) -> dict[str, float]:
+    """The medians of `timed_rounds`."""
+    return {name: statistics.median(t) for name, t in timed_rounds(calls, **options).items()}

@@ -120,7 +120,8 @@ def _is_as_expected(kind: Any) -> bool:
     def same(first: Any, second: Any) -> bool:
         return torch.equal(first, second) if isinstance(first, Tensor) else first == second
 
-    theirs = kind(**{_SLIDING: {"sliding_window": 4}, STATIC: {"max_cache_len": 16}}.get(kind, {}))
+    sizes: Any = {_SLIDING: {"sliding_window": 4}, STATIC: {"max_cache_len": 16}}
+    theirs = kind(**sizes.get(kind, {}))
     ours = copy.deepcopy(theirs)
     for count in (2, 1, 1, 1, 5, 1):
         new = torch.arange(count * 24.0).view(2, 1, 3, count, 4).add(count).cos()

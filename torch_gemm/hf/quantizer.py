@@ -30,8 +30,9 @@ class FastGemmConfig(QuantizationConfigMixin):
         calibrate: Calibrate | None = None,
         tolerance: float | None = None,
     ) -> None:
-        named: Any = weight_dtype
-        self.weight_dtype = getattr(torch, named, named) if isinstance(named, str) else named
+        self.weight_dtype: Any = weight_dtype
+        if isinstance(weight_dtype, str):
+            self.weight_dtype = getattr(torch, weight_dtype, weight_dtype)
         check_arguments(self.weight_dtype, precision, calibrate, tolerance)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.precision, self.filter = precision, filter

@@ -62,7 +62,7 @@ def converted_type(stock_type: type) -> type[Any]:
     if kind is None:  # under its own name, by which transformers knows the blocks of a model
         members |= {"forward": fused_forward(stock_type), "__module__": stock_type.__module__}
         return type(stock_type.__name__, (stock_type, Fused), members)
-    bases = (stock_type, kind) if kind is Lookup else (kind, stock_type)
+    bases: tuple[type, ...] = (stock_type, kind) if kind is Lookup else (kind, stock_type)
     bases = (kind,) if issubclass(kind, stock_type) else bases
     return type(f"Fast{stock_type.__name__}", bases, members)
 

@@ -165,7 +165,7 @@ class FrozenWeight(View):
         is_whole = self._fastgemm_flipped is store.spec.transposed
         if format is ORIGINAL or not is_whole or not isinstance(self, nn.Parameter):
             return None
-        rest = {"requires_grad": self.requires_grad, "format_name": format.name}
+        rest: dict[str, Any] = {"requires_grad": self.requires_grad, "format_name": format.name}
         return SavedForm(stored, **store.spec._asdict(), **rest, marks=user_marks(self))
 
     def _ordinary(self) -> Tensor:
@@ -187,7 +187,7 @@ def restore_weight(
     in_features: int,
     transposed: bool,
     dtype: torch.dtype,
-    weight_dtype: torch.dtype,
+    weight_dtype: torch.dtype | None,
     requires_grad: bool,
     format_name: str | None = None,
     marks: dict[str, Any] | None = None,

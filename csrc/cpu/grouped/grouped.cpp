@@ -70,7 +70,9 @@ void run_part(const Grouped& in, const Part& part, const Machine& machine) {
   if (const Matrix& bias = whole.epilogue.addend; bias.data)
     problem.epilogue.addend = Matrix{bias.data, bias.dtype, 0, 0, 1}.from(0, 0, feature - extra);
 
-  const auto input = [&](int64_t i) { return whole.a.from(0, part.rows[i] / in.rows_per_input, 0); };
+  const auto input = [&](int64_t i) {
+    return whole.a.from(0, part.rows[i] / in.rows_per_input, 0);
+  };
   const auto output = [&](int64_t i) { return whole.out.from(0, part.rows[i], part.cols.begin); };
   const auto buffer = [&](Slot slot, Dtype dtype, int64_t width) {
     const int64_t stride = round_up(width, 64) + 32;

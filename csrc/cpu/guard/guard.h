@@ -1,5 +1,5 @@
-// The test that decides whether int16 arithmetic keeps the "high" bound. docs/guard.md has the
-// proof.
+// What verdict.h needs to decide whether int16 arithmetic keeps the "high" bound. docs/guard.md has
+// the proof.
 //
 // Rounding a line x to int16 costs sum |error_k| * |w_k| against any line w, and the bound allows
 // budget * sum |x_k| * |w_k|. So it holds when sum slack_k * |w_k| >= 0, where
@@ -74,24 +74,6 @@ struct Spread {
   }
 };
 
-// True only if sum slack_k * |w_k| >= 0 for all lines of `depth` elements with these summaries.
-inline bool covers(const Slack& slack, const Spread& spread, float depth) {
-  float loss = slack.deficit * spread.peak;
-  for (int l = 0; l < kSpreadLevelCount; ++l) {
-    loss = std::min(loss, slack.deficit * kSpreadLevels[l] + spread.excess[l] / 2);
-  }
-  float gain = 0;
-  for (int layer = 0; layer < kSlackLevelCount; ++layer) {
-    const float unfilled = std::max(depth - slack.filled[layer], 0.f);
-    float lightest = 0;
-    for (int l = 0; l < kSpreadLevelCount; ++l) {
-      lightest = std::max(lightest, spread.clipped[l] - kSpreadLevels[l] * unfilled);
-    }
-    gain += (kSlackLevels[layer] - (layer ? kSlackLevels[layer - 1] : 0)) * lightest;
-  }
-  return gain >= loss;
-}
-
 // What the guard knows of one or more lines of an operand, over one K block.
 struct LineStats {
   Slack slack;
@@ -104,10 +86,5 @@ struct LineStats {
     finite &= other.finite;
   }
 };
-
-inline bool keeps_bound(const LineStats& rows, const LineStats& cols, float depth) {
-  return rows.finite && cols.finite && covers(rows.slack, cols.spread, depth) &&
-         (cols.slack.deficit == 0 || covers(cols.slack, rows.spread, depth));
-}
 
 }  // namespace fastgemm::cpu

@@ -12,6 +12,7 @@
 
 #include "cpu/guard/outliers.h"
 #include "cpu/guard/quantize.h"
+#include "cpu/guard/verdict.h"
 #include "cpu/nest/nest.h"
 
 namespace fastgemm::cpu {
@@ -34,13 +35,13 @@ class GuardedRoute {
         stride_(padded_stride(plan.kc / 2)),
         words_(scratch<Word>(Slot::a, plan.mc * stride_)),
         scales_(scratch<float>(Slot::a_scales, plan.mc * kMostBlocks)),
-        stats_(scratch<LineStats>(Slot::a_stats, plan.mc)),
+        stats_(scratch<LaneStats>(Slot::a_stats, ceil_div(plan.mc, kLanes))),
         outliers_(scratch<Outliers>(Slot::a_outliers, plan.mc)) {}
 
   void load_a(const Panel& panel, const Lines& lines) {
     a_ = lines;
-    all_rows_ = {};
-    refused_rows_ = 0;
+    exact_a_ = {};
+    refused_count_ = 0;
     const float* const balance = route().balance(panel);
     for (int64_t first = 0; first < lines.count; first += kLanes) {
       const int64_t count = std::min<int64_t>(kLanes, lines.count - first);
@@ -52,24 +53,45 @@ class GuardedRoute {
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     b_.panel = panel;
     b_.fast = {.words = ceil_div(panel.depth, 2), .chain = kScaleBlock / 2};
-    route().prepare(b_, next, strips, refused_rows_ * 4 > a_.count * 3);
-    all_pass_ = keeps_bound(all_rows_, b_.stats, panel.depth);
-    refused_rows_ = 0;
+    route().prepare(b_, next, strips, refused_count_ * 4 > a_.count * 3);
+    const LaneStats cols(b_.stats);
+    refused_count_ = next_refused_ = 0;
+    for (int64_t first = 0; first < a_.count; first += kLanes) {
+      const Ints passes = keeps_bound(stats_[first / kLanes], cols, panel.depth);
+      if (max_all(passes ? Vec{} : splat(1))[0] == 0) continue;
+      for (int64_t row = first; row < std::min(first + kLanes, a_.count); ++row) {
+        refused_[refused_count_] = row;
+        refused_count_ += !passes[row - first];
+      }
+    }
+    if (refused_count_ == 0) return;
+    if (!b_.exact.b) b_.exact = packed_panel<Fp32Words>(panel, kScaleBlock);
+    if (!exact_a_.data) exact_a_ = rows_as_words<Fp32Words>(a_, Slot::plain_a);
+    if (!all_exact()) multiply_refused();
   }
 
+  // A refused row goes through the int16 kernel with its strip, and is then put right.
   void multiply(int64_t row, const SumTile& tile, bool accumulate) {
-    if (all_pass_) return multiply_fast(row, tile, accumulate);
-    const int64_t rows = tile.rows;
-    bool passes[kStripRows];
-    for (int64_t i = 0; i < rows; ++i) passes[i] = keeps_bound(stats_[row + i], b_.stats, a_.depth);
-    for (int64_t first = 0, end = 0; first < rows; first = end) {
-      while (end < rows && passes[end] == passes[first]) ++end;
-      (this->*(passes[first] ? &GuardedRoute::multiply_fast : &GuardedRoute::multiply_exact))(
-          row + first, tile.row_slice(first, end - first), accumulate);
-    }
+    if (refused_count_ == 0) return multiply_fast(row, tile, accumulate);
+    if (all_exact()) return multiply_exact(exact_a_.from(row), tile, accumulate);
+    const int64_t first = next_refused_;
+    while (next_refused_ < refused_count_ && refused_[next_refused_] < row + tile.rows)
+      ++next_refused_;
+    const auto each_vector = [&](auto visit) __attribute__((always_inline)) {
+      for (int64_t i = first; i < next_refused_; ++i) {
+        for (int64_t col = 0; col < tile.cols; col += kLanes)
+          visit(refused_sums_ + i * kOuterCols + col, tile.at(refused_[i] - row, col));
+      }
+    };
+    if (accumulate)
+      each_vector([](float* exact, float* sums) { store(exact, load(exact) + load(sums)); });
+    multiply_fast(row, tile, accumulate);
+    each_vector([](float* exact, float* sums) { store(sums, load(exact)); });
+    counts_.fast -= (next_refused_ - first) * tile.cols * a_.depth;
   }
 
  private:
+  bool all_exact() const { return 2 * refused_count_ > a_.count; }
   Route& route() { return static_cast<Route&>(*this); }
 
   void load_row(int64_t row, const float* source, const float* balance) {
@@ -85,7 +107,8 @@ class GuardedRoute {
       split_outliers(source, balance, a_.depth, outliers_[row], rest);
       if (outliers_[row].count) stats = quantize(rest);
     }
-    all_rows_.merge(*new (stats_ + row) LineStats(stats));
+    if (row % kLanes == 0) new (stats_ + row / kLanes) LaneStats(stats);
+    stats_[row / kLanes].set(row % kLanes, stats);
   }
 
   void add_outliers(const Outliers& outliers, float* sums) const {
@@ -108,12 +131,24 @@ class GuardedRoute {
     counts_.fast += tile.rows * tile.cols * a_.depth;
   }
 
-  void multiply_exact(int64_t row, const SumTile& tile, bool accumulate) {
-    if (!b_.exact.b) b_.exact = packed_panel<Fp32Words>(b_.panel, kScaleBlock);
-    b_.exact.a = rows_as_words<Fp32Words>(a_.slice(row, tile.rows), Slot::plain_a);
+  void multiply_exact(WordRows a, const SumTile& tile, bool accumulate) {
+    b_.exact.a = a;
     outer_strip<Fp32Words>(b_.exact, tile, accumulate, b_.ahead);
-    refused_rows_ += tile.rows;
     counts_.exact += tile.rows * tile.cols * a_.depth;
+  }
+
+  // In whole strips: a row by itself would take as long as four.
+  void multiply_refused() {
+    const int64_t stride = padded_stride(a_.depth);
+    Word* const rows = scratch<Word>(Slot::refused_a, kStripRows * stride);
+    refused_sums_ = scratch<float>(Slot::refused_sums, refused_count_ * kOuterCols);
+    for (int64_t first = 0; first < refused_count_; first += kStripRows) {
+      const int64_t count = std::min<int64_t>(kStripRows, refused_count_ - first);
+      for (int64_t i = 0; i < count; ++i)
+        std::copy_n(exact_a_.from(refused_[first + i]).data, a_.depth, rows + i * stride);
+      multiply_exact({rows, stride},
+                     {refused_sums_ + first * kOuterCols, kOuterCols, count, b_.panel.cols}, false);
+    }
   }
 
   GuardCounts& counts_;
@@ -121,14 +156,15 @@ class GuardedRoute {
   const int64_t stride_;
   Word* const words_;
   float* const scales_;
-  LineStats* const stats_;
+  LaneStats* const stats_;
   Outliers* const outliers_;
   Lines a_{};
-  LineStats all_rows_;
+  WordRows exact_a_{};  // packed on demand
 
   GuardedPanel b_;
-  bool all_pass_ = false;
-  int64_t refused_rows_ = 0;
+  // The rows that the guard refuses on that panel, in order.
+  int64_t refused_[Limits{}.rows], refused_count_ = 0, next_refused_ = 0;
+  float* refused_sums_ = nullptr;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // the input of most language models' heads. They are taken out of the row and multiplied in fp32.
 #pragma once
 
+#include "cpu/guard/verdict.h"
 #include "cpu/simd/shuffle.h"
 
 namespace fastgemm::cpu {
@@ -21,7 +22,7 @@ inline bool is_at_risk(const LineStats& row, int64_t depth) {
     usual.excess[l] = depth * std::exp(-kSpreadLevels[l]);
     usual.clipped[l] = depth - usual.excess[l];
   }
-  return row.finite && !covers(row.slack, usual, depth);
+  return row.finite && !covers(LaneStats(row), LaneStats({.spread = usual}), depth)[0];
 }
 
 // Splits `row` into `outliers` and `rest`. Finds none if there are too many to be worth it.

@@ -23,7 +23,9 @@ struct BlockSize {
     peak = max(other.peak, peak);
     total += other.total;
   }
-  FASTGEMM_INLINE void merge_lanes() { squares = sum_all(squares), peak = max_all(peak), total = sum_all(total); }
+  FASTGEMM_INLINE void merge_lanes() {
+    squares = sum_all(squares), peak = max_all(peak), total = sum_all(total);
+  }
 
   // The value of one int16 unit; not finite if the block is not. Values whose squares underflow
   // are missing from the norm, and the floor makes them round to zero.

@@ -227,5 +227,11 @@ WordRows rows_as_words(const Lines& lines, Slot slot, bool copy = false) {
   return {packed, stride};
 }
 
+// Rows that lie a multiple of 4 KiB apart fall into one set of L1. Narrow tiles read them so often
+// that a copy pays, unless B has few columns.
+inline bool would_crowd_l1(const Lines& rows, int64_t cols) {
+  return kLanes < 16 && cols >= 256 && rows.count > 6 && rows.matrix.row_stride % 1024 == 0;
+}
+
 }  // namespace
 }  // namespace fastgemm::cpu

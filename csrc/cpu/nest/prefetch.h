@@ -59,11 +59,12 @@ class RunStream {
     next_ += strip_;
     return taken;
   }
-  RunStream group(int64_t index) const {
+  RunStream shifted(int64_t bytes) const {
     RunStream moved = *this;
-    moved.next_ += index * group_;
+    moved.next_ += bytes;
     return moved;
   }
+  RunStream group(int64_t index) const { return shifted(index * group_); }
   FASTGEMM_INLINE void advance() {
     FASTGEMM_UNROLL for (int i = 0; i < kRuns; ++i)
       prefetch(next_ + i * gap_);

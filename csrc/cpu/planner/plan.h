@@ -15,7 +15,8 @@ struct Plan {
   bool bf16_pairs = false;  // multiply with vdpbf16ps
   bool vnni = false;
   bool tf32 = false;            // amx: multiply with TMMULTF32PS
-  bool lane_order = false;      // outer: sum in the dot kernel's order
+  bool lane_order = false;      // outer and sweep: sum in the dot kernel's order
+  bool b_in_place = false;      // outer: read the rows of B where they lie
   bool pack_a = false;          // dot: copy A even where it could be read in place
   bool nibbles = false;         // the routes on bytes: the weight is int4
   bool partial_stores = false;  // the kernel can store part of a vector of sums

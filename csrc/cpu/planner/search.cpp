@@ -134,10 +134,10 @@ Plan make_plan(const Shape& shape, const Machine& machine) {
 std::string describe(const Plan& plan) {
   std::ostringstream text;
   text << kRules[plan.route].name << (plan.bf16_pairs ? " bf16" : "") << (plan.tf32 ? " tf32" : "")
-       << (plan.lane_order ? " lane-order" : "") << (plan.transposed ? " transposed" : "")
-       << " mc=" << plan.mc << " nc=" << plan.nc << " kc=" << plan.kc << " grid=" << plan.row_parts
-       << "x" << plan.col_parts << "x" << plan.depth_parts << " unit=" << plan.col_unit
-       << " threads=" << plan.workers;
+       << (plan.lane_order ? " lane-order" : "") << (plan.b_in_place ? " in-place" : "")
+       << (plan.transposed ? " transposed" : "") << " mc=" << plan.mc << " nc=" << plan.nc
+       << " kc=" << plan.kc << " grid=" << plan.row_parts << "x" << plan.col_parts << "x"
+       << plan.depth_parts << " unit=" << plan.col_unit << " threads=" << plan.workers;
   return text.str();
 }
 

@@ -27,7 +27,13 @@ struct alignas(16) uint4 {
 extern dim3 threadIdx, blockIdx;
 
 using cudaStream_t = struct Stream*;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction, cudaErrorUnsupportedPtxVersion };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidConfiguration,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorUnsupportedPtxVersion
+};
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 
 struct cudaLaunchConfig_t {

@@ -1,4 +1,4 @@
-// Outer products in floating point, on a packed copy of each panel of B.
+// Outer products in floating point, on each panel of B in turn.
 #pragma once
 
 #include "cpu/nest/nest.h"
@@ -6,7 +6,7 @@
 namespace fastgemm::cpu {
 namespace {
 
-// Packs each panel of B, which then stays in L2 while all the strips of A pass by.
+// Each panel of B, usually as a packed copy, stays in L2 while all the strips of A pass by.
 template <class Words>
 class OuterRoute {
  public:
@@ -16,7 +16,7 @@ class OuterRoute {
 
   void load_a(const Panel&, const Lines& lines) {
     if (!plan_.lane_order) {
-      a_ = rows_as_words<Words>(lines, Slot::a);
+      a_ = rows_as_words<Words>(lines, Slot::a, would_crowd_l1(lines, plan_.nc));
       return;
     }
     const int64_t stride = padded_stride(lines.depth);
@@ -31,7 +31,13 @@ class OuterRoute {
   }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
-    operands_ = packed_panel<Words>(panel, plan_.chain, plan_.lane_order);
+    if (plan_.b_in_place && panel.cols % kLanes == 0) {
+      const Matrix b = panel.lines().matrix;
+      operands_ = {{},         static_cast<const Word*>(b.data), b.col_stride, kLanes, panel.depth,
+                   plan_.chain};
+    } else {
+      operands_ = packed_panel<Words>(panel, plan_.chain, plan_.lane_order);
+    }
     ahead_ =
         prefetcher_for(next, strips * ceil_div(panel.cols, kOuterCols) * prefetch_calls(operands_));
   }

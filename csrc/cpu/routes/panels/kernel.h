@@ -13,7 +13,9 @@ class PanelsRoute {
 
   PanelsRoute(const Plan& plan, const Task&) : plan_(plan) {}
 
-  void load_a(const Panel&, const Lines& lines) { a_ = rows_as_words<Fp32Words>(lines, Slot::a); }
+  void load_a(const Panel&, const Lines& lines) {
+    a_ = rows_as_words<Fp32Words>(lines, Slot::a, would_crowd_l1(lines, plan_.nc));
+  }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     panel_ = panel;

@@ -24,11 +24,11 @@ struct PanelsRule {
     // If one tile covers the panel, nothing is read twice, and B is best read from end to end.
     const bool one_pass = job.m * kPiece <= job.tile().outer_rows * job.tile().outer_cols;
     // A panel may take 256 KiB, if there are rows enough to hide its first fetch.
-    return block_pieces(job,
-                        one_pass     ? 16384
-                        : job.m < 48 ? 1024
-                                     : 2048,
-                        std::clamp<int64_t>(job.m, 16, 128) * 1024, plan);
+    int64_t deepest = job.m < 48 ? 1024 : 2048;
+    // Narrow tiles read a strip of A again for each part of a piece, so it must stay in L1.
+    if (job.tile().outer_cols < kPiece && job.k > 1024 && job.m > 6) deepest = kLongChain;
+    return block_pieces(job, one_pass ? 16384 : deepest, std::clamp<int64_t>(job.m, 16, 128) * 1024,
+                        plan);
   }
 
   static Work cost(const Costs& c) {

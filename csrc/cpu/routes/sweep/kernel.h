@@ -12,12 +12,12 @@ constexpr int kSweepDepth = 4;
 
 // Sets or adds to chain[kRows][kSweepPanel] the products with kDepth rows of B.
 template <int kRows, int kDepth, class T>
-FASTGEMM_NOINLINE void sweep(WordRows a, const T* b, int64_t b_stride, int64_t cols, float* chain,
-                             bool resume, RunStream<kSweepDepth> ahead) {
+FASTGEMM_NOINLINE void sweep(WordRows a, int64_t a_step, const T* b, int64_t b_stride, int64_t cols,
+                             float* chain, bool resume, RunStream<kSweepDepth> ahead) {
   Vec factors[kRows][kDepth];
   FASTGEMM_UNROLL for (int i = 0; i < kRows; ++i) {
     FASTGEMM_UNROLL for (int k = 0; k < kDepth; ++k)
-      factors[i][k] = splat(a.from(i).data[k]);
+      factors[i][k] = splat(a.from(i).data[k * a_step]);
   }
   const auto step = [&](int64_t col, int64_t count, bool adds) __attribute__((always_inline)) {
     Vec values[kDepth];
@@ -40,52 +40,69 @@ FASTGEMM_NOINLINE void sweep(WordRows a, const T* b, int64_t b_stride, int64_t c
   if (whole < cols) step(whole, cols - whole, resume);
 }
 
-// A K block is one chain of the outer-product kernel, so the two give the same bits.
+// A K block is one chain of the outer-product kernel, so the two give the same bits. In the lane
+// order it is a segment of the dot kernel, and has a chain for each lane.
 class SweepRoute {
  public:
   static constexpr int kStripRows = kGeometry.dot_rows, kRowUnit = 1;
 
   SweepRoute(const Plan& plan, const Task&)
-      : rows_(plan.mc), chain_(scratch<float>(Slot::b, kStripRows * kSweepPanel)) {}
+      : rows_(plan.mc),
+        lanes_(plan.lane_order ? kLanes : 1),
+        chains_(scratch<float>(Slot::b, (plan.lane_order * kLaneBits + 1) * kChain)) {}
 
   void load_a(const Panel&, const Lines& lines) { a_ = rows_as_words<Fp32Words>(lines, Slot::a); }
 
   void load_b(const Panel& panel, const Panel& next, int64_t strips) {
     b_ = panel.lines();
-    ahead_ = {b_, next.lines(), rows_, strips, panel.cols, b_.matrix.col_stride, kLanes};
+    ahead_ = {b_, next.lines(), rows_, strips, panel.cols, b_.matrix.col_stride * lanes_, kLanes};
   }
 
+  // `chains_` is a stack of the lane tree's subtrees.
   void multiply(int64_t row, const SumTile& tile, bool accumulate) {
-    with_type(b_.matrix.dtype, [&](auto type) {
-      with_count<kStripRows>(tile.rows,
-                             [&](auto count) { sum_chain<count(), decltype(type)>(a_.from(row)); });
-    });
-    for (int64_t i = 0, cols = tile.cols; i < tile.rows; ++i) {
-      const float* const chain = chain_ + i * kSweepPanel;
-      float* const sums = tile.at(i, 0);
-      for (int64_t col = 0; col < cols; col += kLanes) {
-        store(sums + col, accumulate ? load(sums + col) + load(chain + col) : load(chain + col));
-      }
+    const RunStream ahead = ahead_.take_strip();
+    float* top = chains_;
+    for (int lane = 0; lane < lanes_; ++lane, top += kChain) {
+      with_type(b_.matrix.dtype, [&](auto type) {
+        with_count<kStripRows>(tile.rows, [&](auto count) {
+          const int64_t offset = lane * b_.matrix.col_stride * sizeof(type);
+          sum_chain<count(), decltype(type)>(a_.from(row), lane, top, ahead.shifted(offset));
+        });
+      });
+      for (int level = 0; lane >> level & 1; ++level, top -= kChain)
+        add(top, {top - kChain, kSweepPanel, tile.rows, tile.cols}, true);
     }
+    add(chains_, tile, accumulate);
   }
 
  private:
-  template <int kRows, class T>
-  void sum_chain(WordRows a) {
-    const int64_t stride = b_.matrix.col_stride;
-    const RunStream ahead = ahead_.take_strip();
-    for (int64_t k = 0; k < b_.depth;) {
-      const bool whole = k + kSweepDepth <= b_.depth;
-      const T* b = static_cast<const T*>(b_.matrix.data) + k * stride;
-      const auto kernel = whole ? sweep<kRows, kSweepDepth, T> : sweep<kRows, 1, T>;
-      kernel({a.data + k, a.stride}, b, stride, b_.count, chain_, k > 0,
-             ahead.group(k / kSweepDepth));
-      k += whole ? kSweepDepth : 1;
+  static constexpr int64_t kChain = kStripRows * kSweepPanel;
+
+  static FASTGEMM_INLINE void add(const float* chain, const SumTile tile, bool accumulate) {
+    for (int64_t i = 0; i < tile.rows; ++i, chain += kSweepPanel) {
+      float* const sums = tile.at(i, 0);
+      for (int64_t col = 0; col < tile.cols; col += kLanes)
+        store(sums + col, accumulate ? load(sums + col) + load(chain + col) : load(chain + col));
     }
   }
 
-  const int64_t rows_;
-  float* const chain_;
+  template <int kRows, class T>
+  void sum_chain(WordRows a, int lane, float* chain, const RunStream<kSweepDepth>& ahead) {
+    const int64_t stride = b_.matrix.col_stride, steps = ceil_div(b_.depth - lane, lanes_);
+    if (steps == 0) std::fill_n(chain, kChain, 0.f);
+    for (int64_t step = 0; step < steps;) {
+      const bool whole = step + kSweepDepth <= steps;
+      const int64_t k = lane + step * lanes_;
+      const T* b = static_cast<const T*>(b_.matrix.data) + k * stride;
+      const auto kernel = whole ? sweep<kRows, kSweepDepth, T> : sweep<kRows, 1, T>;
+      kernel({a.data + k, a.stride}, lanes_, b, stride * lanes_, b_.count, chain, step > 0,
+             ahead.group(step / kSweepDepth));
+      step += whole ? kSweepDepth : 1;
+    }
+  }
+
+  const int64_t rows_, lanes_;
+  float* const chains_;
   WordRows a_{};
   Lines b_{};
   RunStream<kSweepDepth> ahead_;
