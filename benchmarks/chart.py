@@ -1,43 +1,44 @@
-"""Draws speed-up against batch size from the JSON of benchmarks.linear."""
+"""Draws the README's chart of speed against error, from the manual's tables for BERT-base."""
 
 import argparse
-import json
-import statistics
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from .linear import BATCHES, gain
+DOCS = Path(__file__).parents[1] / "docs"
+TOKENS, COLUMN = 128, "1x128, ms"
 
-LINES = {"int16 weights, high": "tab:orange", "fp16 weights, highest": "tab:blue"}
-PANELS = {"over nn.Linear": "nn.Linear", "over the fastest library on each shape": None}
+
+def tables() -> dict[str, list[dict[str, str]]]:
+    """The rows for each machine, by the headers of their cells."""
+    text, found = (DOCS / "performance.md").read_text(), {}
+    for table, machine in re.findall(r"^(\| BERT-base on ([^|]+?) *\|.*?)\n\n", text, re.M | re.S):
+        header, _, *rows = (
+            [c.strip() for c in line.split("|")[1:-1]] for line in table.split("\n")
+        )
+        found[machine] = [dict(zip(["name", *header[1:]], row, strict=True)) for row in rows]
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "report", type=Path, nargs="?", default="build/benchmarks/linear-float32.json"
-    )
-    parser.add_argument("--output", type=Path, default="docs/speedup.png")
-    options = parser.parse_args()
-    report = json.loads(options.report.read_text())
-    groups = [[r for r in report["records"] if low <= r["m"] <= high] for low, high in BATCHES]
-    batches = [statistics.geometric_mean(r["m"] for r in group) for group in groups]
-
-    figure, panels = plt.subplots(1, 2, figsize=(9, 2.9), layout="constrained")
-    for panel, (title, peer) in zip(panels, PANELS.items(), strict=True):
-        for name, colour in LINES.items():
-            gains = [[gain(record, name, peer) for record in group] for group in groups]
-            means = [statistics.geometric_mean(values) for values in gains]
-            panel.plot(batches, means, "o-", color=colour, label=name)
-            lows, highs = [min(g) for g in gains], [max(g) for g in gains]
-            panel.fill_between(batches, lows, highs, color=colour, alpha=0.12, linewidth=0)
-        panel.axhline(1, color="grey", linewidth=1)
-        panel.set(title=f"Speed-up {title}", xlabel="rows in the batch", xscale="log", ylim=0)
-        panel.xaxis.set_major_formatter("{x:.0f}")
-        panel.yaxis.set_major_formatter("{x:g}x")
-    panels[0].legend(frameon=False)
-    figure.savefig(options.output, dpi=100)
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    machines = tables()
+    figure, panels = plt.subplots(1, len(machines), figsize=(10, 3.2), layout="constrained")
+    for panel, (machine, rows) in zip(panels, machines.items(), strict=True):
+        points = {r["name"]: (float(r["error"]), TOKENS / float(r[COLUMN]) * 1e3) for r in rows}
+        for name, point in points.items():
+            ours = name.startswith("ours, ")
+            style = {"color": "tab:orange" if ours else "dimgrey"}
+            panel.plot(*point, "o" if ours else "s", **style)
+            label, offset = name.replace(", ", "\n"), (0, 6 if ours else -22)
+            panel.annotate(
+                label, point, offset, textcoords="offset points", ha="center", size=8, **style
+            )
+        panel.set(title=f"BERT-base on two cores of {machine}", xscale="log", xlim=(2e-7, 4))
+        panel.set(xlabel="error of the output, in norm", ylabel="tokens a second")
+        panel.set_ylim(0, 1.25 * max(speed for _, speed in points.values()))
+    figure.savefig(DOCS / "speed_and_error.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def rivals_for(
 ) -> dict[str, Callable[[], object]]:
     """Every rival is built for this one input size."""
     torch.compiler.reset()
-    compiled = partial(torch.compile, dynamic=False, fullgraph=True)
+    compiled = partial(torch.compile, dynamic=False)
     models = {
         STOCK: model,
         "Inductor (highest)": compiled(model),

@@ -1,6 +1,7 @@
 """Text encoders in eager mode, beside OpenVINO and ONNX Runtime in fp32, bf16 and int8."""
 
 import argparse
+import copy
 import os
 import tempfile
 from collections.abc import Callable
@@ -39,6 +40,7 @@ def engines(model: nn.Module, ids: Tensor, seen: Tensor) -> dict[str, Callable[[
     """Each is built for this one input size. NNCF calibrates on `seen`."""
     os.environ["NNCF_CI"] = "1"  # no telemetry
     import nncf
+    import openvino
 
     exported = torch.onnx.export(model, (ids,), verbose=False).model_proto.SerializeToString()
     data = nncf.Dataset([batch.numpy() for batch in seen.split(len(ids))])
@@ -47,22 +49,26 @@ def engines(model: nn.Module, ids: Tensor, seen: Tensor) -> dict[str, Callable[[
     )
     loaded = {
         "OpenVINO, fp32": openvino_engine(exported, ids.shape),
-        "OpenVINO as it comes": openvino_engine(exported, ids.shape, fp32=False),
         "OpenVINO, static int8": openvino_engine(exported, ids.shape, False, quantize),
         "ONNX Runtime, int8": onnx_runtime_engine(dynamically_quantized(exported), ids.shape),
     }
+    if (
+        usual := openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
+    ) != openvino.Type.f32:
+        name = f"OpenVINO, {usual.get_type_name()} as it comes"
+        loaded[name] = openvino_engine(exported, ids.shape, fp32=False)
     return {name: partial(engine, ids.numpy()) for name, engine in loaded.items()}
 
 
 def measure(name: str) -> list[Record]:
     model = HiddenStates(pretrained_workload(name, torch.float32).model).eval()
-    converted, records = converted_copies(model, ["float16", "int16", "int8"]), []
+    converted, records = converted_copies(model), []
     for size in SIZES:
         progress(f"{name}, {size[0]}x{size[1]} tokens")
         ids, seen = tokens(name, "test", *size), tokens(name, "calibration", 32, size[1])
         calls = {f"ours, {format}": partial(fast, ids) for format, fast in converted.items()}
-        calls |= engines(model, ids, seen)
-        want = model(ids)
+        calls |= engines(model, ids, seen) | {"PyTorch, fp32": partial(model, ids)}
+        want = copy.deepcopy(model).double()(ids)
         errors = {key: relative_error(torch.as_tensor(call()), want) for key, call in calls.items()}
         seconds = race(calls, rounds=5, seconds=3)
         records.append({"model": name, "size": size, "seconds": seconds, "errors": errors})

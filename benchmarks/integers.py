@@ -62,11 +62,10 @@ def limit_shares(records: list[Record], name: str, bits: int) -> list[str]:
     def of_memory(r: Record) -> float:
         return r["n"] * r["k"] * bits / 8 / r["seconds"][name] / r["limits"]["memory limit"]
 
-    # vpdpbusd has the rate of vpdpwssd, and does twice the work.
     arithmetic = [
-        r["m"] * r["n"] * r["k"] / r["seconds"][name] / r["limits"]["int16 limit"]
+        2 * r["m"] * r["n"] * r["k"] / r["seconds"][name] / r["limits"]["int8 limit"]
         for r in records
-        if r["m"] >= 256 and r["limits"]["int16 limit"]
+        if r["m"] >= 256 and r["limits"]["int8 limit"]
     ]
     large = [r for r in single if r["n"] * r["k"] >= 4e6]
     return [spread(map(of_memory, single)), spread(map(of_memory, large)), spread(arithmetic)]
@@ -78,7 +77,7 @@ def main() -> None:
     parser.add_argument("--without", nargs="*", default=[], metavar="PEER")
     parser.add_argument("--layers", type=int, default=len(LAYERS), help="draws only so many")
     options = parse_options(parser)
-    draw, probes = random.Random(options.seed), limit_probes()
+    draw, probes = random.Random(options.seed), limit_probes("int8")
     records = []
     for index, (n, k) in enumerate(sorted(draw.sample(LAYERS, options.layers))):
         batches = [draw.randint(*bounds) for bounds in BATCHES]

@@ -40,7 +40,7 @@ extern "C" int64_t fma_operations(int threads) {
   return repeat(threads, [](Vec& sum, Vec factor) { sum = sum * factor + factor; });
 }
 
-// 0 without VNNI.
+// 0 before AVX2, and off x86.
 extern "C" int64_t int16_operations(int threads) {
 #if defined(__AVX512VNNI__)
   return 2 * repeat(threads, [](Vec& sum, Vec x) {
@@ -50,8 +50,34 @@ extern "C" int64_t int16_operations(int threads) {
   return 2 * repeat(threads, [](Vec& sum, Vec x) {
            asm("%{vex%} vpdpwssd %1, %1, %0" : "+x"(sum) : "x"(x));
          });
+#elif defined(__AVX2__)
+  return 2 * repeat(threads, [](Vec& sum, Vec x) {
+           Vec products;
+           asm volatile("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0"
+                        : "+v"(sum), "=&v"(products)
+                        : "v"(x));
+         });
 #else
   return 0;
+#endif
+}
+
+// vpdpbusd has the rate of vpdpwssd. Without it, bytes need two multiplications, as int16 does.
+extern "C" int64_t int8_operations(int threads) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  return 2 * int16_operations(threads);
+#else
+  return int16_operations(threads);
+#endif
+}
+
+extern "C" int64_t bf16_operations(int threads) {
+#if defined(__AVX512BF16__)
+  return 2 * repeat(threads, [](Vec& sum, Vec x) {
+           asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x));
+         });
+#else
+  return fma_operations(threads);
 #endif
 }
 

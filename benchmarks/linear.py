@@ -81,7 +81,8 @@ def gain(record: Record, name: str, over: str | None = None) -> float:
 def limit_shares(records: list[Record], name: str) -> list[str]:
     """At M = 1 from memory, and at M of 256 or more."""
     weight_bytes = 4 if name.startswith("fp32") else 2
-    limit = "int16 limit" if name.endswith(" high") or name.startswith("bf16") else "FMA limit"
+    limit = "int16" if name.endswith(" high") else "bf16" if name.startswith("bf16") else "fma"
+    limit += " limit"
     memory = [
         r["n"] * r["k"] * weight_bytes / r["seconds"][name] / r["limits"]["memory limit"]
         for r in records
@@ -100,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=OURS, default="float32", help="of the activations")
     options = parse_options(parser)
-    draw, probes = random.Random(options.seed), limit_probes()
+    draw, probes = random.Random(options.seed), limit_probes("fma", "int16", "bf16")
     records = []
     for index, (n, k) in enumerate(LAYERS):
         batches = [draw.randint(*bounds) for bounds in BATCHES]

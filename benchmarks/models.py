@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+import torch_gemm
 from torch_gemm.cli.bench import FORMATS, STOCK, converted_copies, measure, progress, relative_error
 from torch_gemm.cli.workloads import Workload, pretrained_workload
 
@@ -21,21 +22,22 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct:bfloat16",
     "google/flan-t5-small",
     "google/vit-base-patch16-224",
+    "openai/whisper-tiny",
 ]
 QUANTIZED = "quantize_dynamic fp16"
 
 
-def cut_to_tf32(values: Tensor) -> Tensor:
-    return (values.view(torch.int32) & ~0x1FFF).view(torch.float32)
+def round_to_tf32(values: Tensor) -> Tensor:
+    return ((values.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
 def simulated_tf32(model: nn.Module) -> nn.Module:
-    """Drops the low 13 bits of both operands of every layer, as TF32 hardware does."""
+    """Rounds both operands of every layer to the nearest TF32 value."""
     model = copy.deepcopy(model)
     for layer in model.modules():
         if isinstance(layer, nn.Linear | Conv1D):
-            layer.weight = nn.Parameter(cut_to_tf32(layer.weight.detach()))
-            layer.register_forward_pre_hook(lambda _, inputs: cut_to_tf32(inputs[0]))
+            layer.weight = nn.Parameter(round_to_tf32(layer.weight.detach()))
+            layer.register_forward_pre_hook(lambda _, inputs: round_to_tf32(inputs[0]))
     return model
 
 
@@ -61,6 +63,10 @@ def measure_model(spec: str) -> Record:
     models = {STOCK: workload.model, **converted}
     if not dtype:
         record |= accuracy(workload, converted)
+        report = torch_gemm.summary(converted["float16"])
+        record["memory"] = report.bytes_after / report.bytes_before
+    # quantize_dynamic would skip GPT-2's layers, and race as stock PyTorch.
+    if not dtype and not any(isinstance(layer, Conv1D) for layer in workload.model.modules()):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it is deprecated
             quantize = torch.ao.quantization.quantize_dynamic
@@ -90,7 +96,12 @@ def main() -> None:
         for label, cases in groups.items()
     ]
     errors = [
-        [r["model"], *(f"{e:.1e}" for e in r["errors"].values()), f"{r['exact_share']:.1%}"]
+        [
+            r["model"],
+            *(f"{e:.1e}" for e in r["errors"].values()),
+            f"{r['exact_share']:.1%}",
+            f"{r['memory']:.1%}",
+        ]
         for r in in_fp32
     ]
     error_header = ["error against fp32", *FORMATS, "simulated TF32", "bf16 autocast"]
@@ -99,7 +110,7 @@ def main() -> None:
         "models",
         records,
         (["over stock PyTorch", *rivals], speeds),
-        ([*error_header, "int16 work sent to the exact path"], errors),
+        ([*error_header, "int16 work sent to fp32", "float16's memory"], errors),
     )
 
 

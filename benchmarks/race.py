@@ -1,5 +1,6 @@
 """Checks each rival's answer against float64, then times them all beside the machine's limits."""
 
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gemm.cli.timing import race
+from torch_gemm.cli.timing import timed_rounds
 
 from .report import Record
 
@@ -23,8 +24,8 @@ class Rival:
 
 def check(name: str, got: Any, want: Tensor, precision: str) -> float:
     """`want` may be just the first rows of the result."""
-    first_rows = torch.as_tensor(got)[: len(want)].double()
-    error = float(torch.dist(first_rows, want) / want.norm())
+    first_rows = torch.as_tensor(got).detach()[: len(want)].double()
+    error = float(torch.dist(first_rows, want.detach()) / want.detach().norm())
     if not error <= TOLERANCE[precision]:
         raise SystemExit(f"{name} is wrong: its error is {error:.1e} at precision '{precision}'")
     return error
@@ -36,12 +37,15 @@ def checked_race(
     products: int,
     probes: Mapping[str, Callable[[], int]],
 ) -> Record:
-    """Seconds for each one of a call's `products`, errors, and the limits in work a second."""
+    """Median seconds for each one of a call's `products`, errors, and limits in work a second.
+
+    A limit is a probe's best round, so that a busy moment of the machine cannot lower it.
+    """
     errors = {name: check(name, r.call(), want, r.precision) for name, r in rivals.items()}
     calls = {**{name: rival.call for name, rival in rivals.items()}, **probes}
-    seconds = race(calls, rounds=5, seconds=3)
+    rounds = timed_rounds(calls, rounds=5, seconds=3)
     return {
-        "seconds": {name: seconds[name] / products for name in rivals},
+        "seconds": {name: statistics.median(rounds[name]) / products for name in rivals},
         "errors": errors,
-        "limits": {name: probe() / seconds[name] for name, probe in probes.items()},
+        "limits": {name: probe() / min(rounds[name]) for name, probe in probes.items()},
     }
