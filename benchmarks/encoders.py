@@ -30,9 +30,13 @@ def dynamically_quantized(exported: bytes) -> bytes:
 
     model = onnx.load_from_string(exported)
     model.graph.ClearField("value_info")  # the exporter's shapes contradict the quantizer's
+    has = (
+        torch.cpu.get_capabilities().get
+    )  # without VNNI its sums saturate unless weights have 7 bits
+    saturates = has("avx2", False) and not (has("avx_vnni") or has("avx512_vnni"))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
-        quantize_dynamic(model, path, ["MatMul"], per_channel=True)
+        quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=saturates)
         return path.read_bytes()
 
 
