@@ -62,12 +62,19 @@ extern "C" int64_t int16_operations(int threads) {
 #endif
 }
 
-// vpdpbusd has the rate of vpdpwssd. Without it, bytes need two multiplications, as int16 does.
+// vpdpbusd has the rate of vpdpwssd.
 extern "C" int64_t int8_operations(int threads) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
   return 2 * int16_operations(threads);
+#elif defined(__AVX2__)
+  return 4 * repeat(threads, [](Vec& sum, Vec x) {
+           Vec pairs;
+           asm volatile("vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+                        : "+v"(sum), "=&v"(pairs)
+                        : "v"(x));
+         });
 #else
-  return int16_operations(threads);
+  return 0;
 #endif
 }
 
@@ -81,7 +88,7 @@ extern "C" int64_t bf16_operations(int threads) {
 #endif
 }
 
-// Four prefetched streams a thread read faster than one.
+// Four streams a thread read faster than one.
 extern "C" int64_t read_bytes(int threads, const char* data, int64_t bytes) {
   constexpr int kStreams = 4;
   const int64_t length = bytes / threads / kStreams / 64 * 64 - 64;

@@ -12,6 +12,10 @@ constexpr int64_t kStepsPerPrefetch = 16;
 // What has to be on its way from memory to keep one core supplied.
 constexpr int64_t kLeadBytes = 8192;
 
+// One row waits for memory. Zen 5 serves a single prefetched stream as fast as any other way, but
+// Zen 3 serves four, which its own prefetchers follow, up to two fifths faster.
+constexpr bool kPrefersFourStreams = kLanes == 8;
+
 // The address may lie outside the operand, so it is not formed as a pointer.
 FASTGEMM_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
@@ -43,8 +47,8 @@ class RunStream {
   RunStream(const Lines& panel, const Lines& next, int64_t rows, int64_t strips, int64_t length,
             int64_t stride, int64_t vector) {
     const int64_t size = size_of(panel.matrix.dtype), run = length * size;
-    // Few rows wait for memory, which serves one stream faster than several.
-    const bool in_address_order = strips == 1 && rows <= 4 && stride == length;
+    const bool are_streams = kPrefersFourStreams && run >= 4096;
+    const bool in_address_order = strips == 1 && rows <= 4 && stride == length && !are_streams;
     gap_ = (in_address_order ? vector : stride) * size;
     step_ = ceil_div((in_address_order ? kRuns : 1) * vector * size, strips);
     group_ = kRuns * stride * size;

@@ -25,6 +25,22 @@ FASTGEMM_NOINLINE void byte_tile(const Word* at, const Record& record, int32_t* 
   store_sums(sums, out);
 }
 
+// One row by a whole record, whose quarters are read side by side.
+template <class Words>
+FASTGEMM_NOINLINE void bytes_in_four_streams(const Word* at, const Record& record, int32_t* out) {
+  Ints sums[1][kRecordFeatures / kLanes] = {};
+  const int64_t quarter = record.length / 16;
+  for (int64_t first = 0; first < quarter; ++first) {
+    FASTGEMM_UNROLL for (int part = 0; part < 4; ++part) {
+      const int64_t step = first + part * quarter;
+      Words::step(sums, at + step * Words::kParts, [&](int j) __attribute__((always_inline)) {
+        return load_bits<Ints>(record.words + step * kRecordFeatures + j * kLanes);
+      });
+    }
+  }
+  store_sums(sums, out);
+}
+
 // kTall: one strip of up to twice the usual rows, in tiles half as wide, so that B is read once.
 template <class Codec, bool kVnni, bool kTall = false>
 class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
@@ -50,6 +66,8 @@ class Int8Route : public ByteRoute<Codec, ByteWords<kVnni>> {
       constexpr int kRows = decltype(rows)::value, kMost = vectors_for(kRows);
       for (int64_t col = 0; col < tile.cols; col += kMost * kLanes) {
         with_count<kMost>(ceil_div(tile.cols - col, kLanes), [&](auto vectors) {
+          if constexpr (kPrefersFourStreams && !kExpands && vectors() * kLanes == kRecordFeatures)
+            return bytes_in_four_streams<Words>(this->a_.words(row), this->record_, this->sums_[0]);
           // With several passes over a panel, fewer lines a step are enough to bring in the next.
           constexpr int kLines = (vectors() * kLanes + 15) / 16;
           constexpr bool kIsUsual = 2 * kRows > kOuterRows && vectors() == kMost && kLines == 4;

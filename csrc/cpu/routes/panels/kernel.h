@@ -7,6 +7,35 @@
 namespace fastgemm::cpu {
 namespace {
 
+// One row by a whole piece. Up to four chains take turns, each with the sums that outer_tile has.
+FASTGEMM_NOINLINE void halves_in_four_streams(const OuterOperands<F16>& in, float* out,
+                                              bool accumulate) {
+  constexpr int kVectors = kPiece / kLanes, kTurn = 4;
+  for (int64_t first = 0; first < in.words; first += 4 * kLongChain) {
+    const int64_t end = std::min(first + 4 * kLongChain, in.words);
+    Vec chains[4][kVectors] = {};
+    for (int64_t turn = first; turn < std::min(first + kLongChain, end); turn += kTurn) {
+      for (int64_t start = turn, chain = 0; start < end; start += kLongChain, ++chain) {
+        Vec sums[kVectors];
+        FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j)
+          sums[j] = chains[chain][j];
+        for (int64_t k = start; k < std::min(start + kTurn, end); ++k) {
+          FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j)
+            sums[j] =
+                fma(broadcast_word(in.a.data + k), load(in.b + k * kPiece + j * kLanes), sums[j]);
+        }
+        FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j)
+          chains[chain][j] = sums[j];
+      }
+    }
+    for (int64_t chain = 0; first + chain * kLongChain < end; ++chain, accumulate = true) {
+      FASTGEMM_UNROLL for (int j = 0; j < kVectors; ++j)
+        store(out + j * kLanes,
+              accumulate ? chains[chain][j] + load(out + j * kLanes) : chains[chain][j]);
+    }
+  }
+}
+
 class PanelsRoute {
  public:
   static constexpr int kStripRows = kOuterRows, kRowUnit = 1;
@@ -33,6 +62,9 @@ class PanelsRoute {
     panel_.each_piece([&](const Panel& piece) {
       operands.b = static_cast<const F16*>(piece.lines().matrix.data);
       const SumTile part{tile.at(0, piece.col - panel_.col), tile.stride, tile.rows, piece.cols};
+      if (kPrefersFourStreams && part.rows == 1 && part.cols == kPiece &&
+          operands.words > kLongChain)
+        return halves_in_four_streams(operands, part.sums, accumulate);
       outer_strip<Fp32Words>(operands, part, accumulate, ahead_);
     });
   }
