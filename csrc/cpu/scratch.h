@@ -13,6 +13,8 @@ enum class Slot {
   plain_a,
   refused_a,
   refused_sums,
+  remainders,
+  remainder_starts,
   b,
   b_values,
   bias,

@@ -13,8 +13,8 @@ template <class V>  // Ints, as a parameter so that the portable path need not c
 class Remainders {
  public:
   explicit Remainders(const Plan& plan)
-      : entries_(scratch<Entry>(Slot::a_outliers, plan.mc * round_up(plan.kc, 64) / 4)),
-        starts_(scratch<int32_t>(Slot::a_stats, plan.mc + 1)) {
+      : entries_(scratch<Entry>(Slot::remainders, plan.mc * round_up(plan.kc, 64) / 4)),
+        starts_(scratch<int32_t>(Slot::remainder_starts, plan.mc + 1)) {
     starts_[0] = 0;
   }
 
