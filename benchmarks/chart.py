@@ -31,11 +31,12 @@ def main() -> None:
             ours = name.startswith("ours, ")
             style = {"color": "tab:orange" if ours else "dimgrey"}
             panel.plot(*point, "o" if ours else "s", **style)
-            label = name if ours or point[0] < 1e-5 else name.replace(", ", "\n")
+            label = name.removeprefix("ours, ").replace(", ", "\n" if point[0] > 1e-5 else ", ")
             offset = (0, -22 if "\n" in label else 6)
             panel.annotate(
                 label, point, offset, textcoords="offset points", ha="center", size=8, **style
             )
+        panel.text(0.03, 0.9, "● torch_gemm", color="tab:orange", transform=panel.transAxes)
         panel.set(title=f"BERT-base on two cores of {machine}", xscale="log", xlim=(1e-7, 6))
         panel.set(xlabel="error of the output, in norm", ylabel="tokens a second")
         panel.set_ylim(0, 1.25 * max(speed for _, speed in points.values()))
