@@ -30,9 +30,8 @@ def dynamically_quantized(exported: bytes) -> bytes:
 
     model = onnx.load_from_string(exported)
     model.graph.ClearField("value_info")  # the exporter's shapes contradict the quantizer's
-    has = (
-        torch.cpu.get_capabilities().get
-    )  # without VNNI its sums saturate unless weights have 7 bits
+    # Without VNNI its sums saturate, unless the weights have 7 bits.
+    has = torch.cpu.get_capabilities().get
     saturates = has("avx2", False) and not (has("avx_vnni") or has("avx512_vnni"))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
@@ -56,9 +55,8 @@ def engines(model: nn.Module, ids: Tensor, seen: Tensor) -> dict[str, Callable[[
         "OpenVINO, static int8": openvino_engine(exported, ids.shape, False, quantize),
         "ONNX Runtime, int8": onnx_runtime_engine(dynamically_quantized(exported), ids.shape),
     }
-    if (
-        usual := openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
-    ) != openvino.Type.f32:
+    usual = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
+    if usual != openvino.Type.f32:
         name = f"OpenVINO, {usual.get_type_name()} as it comes"
         loaded[name] = openvino_engine(exported, ids.shape, fp32=False)
     return {name: partial(engine, ids.numpy()) for name, engine in loaded.items()}
@@ -67,12 +65,13 @@ def engines(model: nn.Module, ids: Tensor, seen: Tensor) -> dict[str, Callable[[
 def measure(name: str) -> list[Record]:
     model = HiddenStates(pretrained_workload(name, torch.float32).model).eval()
     converted, records = converted_copies(model), []
+    exact = copy.deepcopy(model).double()
     for size in SIZES:
         progress(f"{name}, {size[0]}x{size[1]} tokens")
         ids, seen = tokens(name, "test", *size), tokens(name, "calibration", 32, size[1])
         calls = {f"ours, {format}": partial(fast, ids) for format, fast in converted.items()}
         calls |= engines(model, ids, seen) | {"PyTorch, fp32": partial(model, ids)}
-        want = copy.deepcopy(model).double()(ids)
+        want = exact(ids)
         errors = {key: relative_error(torch.as_tensor(call()), want) for key, call in calls.items()}
         seconds = race(calls, rounds=5, seconds=3)
         records.append({"model": name, "size": size, "seconds": seconds, "errors": errors})

@@ -30,7 +30,7 @@ def limit_probes(*kinds: str) -> dict[str, Callable[[], int]]:
         function.restype = ctypes.c_int64
         return partial(function, torch.get_num_threads(), *arguments)
 
-    # NumPy asks for huge pages, as large weights do.
+    # NumPy asks for huge pages, which are the fastest to read.
     memory = np.ones(COLD_BYTES, np.uint8).ctypes.data_as(ctypes.c_void_p)
     probes = {f"{kind} limit": probe(f"{kind}_operations") for kind in kinds}
     return probes | {"memory limit": probe("read_bytes", memory, ctypes.c_int64(COLD_BYTES))}
